@@ -21,7 +21,7 @@ import jemap
 from bench import baseline, report
 from bench.problems import make_counts, make_means, make_prior, make_tokens
 from jemap.sklearn import EMAPClassifier
-from jemap.tokens import Columns
+from jemap.tables.tokens import Columns
 
 CLASSES, FEATURES = 11, [f"x{d}" for d in range(10)]
 SIZES = 30, 1000, 10_000

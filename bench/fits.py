@@ -13,7 +13,7 @@ import numpy as np
 import jemap
 from bench import report
 from bench.problems import make_counts, make_prior, make_tokens
-from jemap.fitting import dense
+from jemap.learn import dense
 
 
 def corpus(prior, speakers, mean_count, seed):

@@ -6,13 +6,13 @@ Every call prepares afresh, as a first call does, but compilation is left out.
 import sys
 
 import numpy as np
+from jemap.chunks import Place
+from jemap.solvers.common import Want
 
 from bench import report
 from bench.problems import make_counts, make_prior, make_sums
-from jemap.chunks import Place
 from jemap.solvers import choose, dispatch
 from jemap.solvers.choose import Job
-from jemap.solvers.common import Want
 
 SHAPES = ["2,1", "12,5", "40,13"]
 SPEAKERS = [1, 30, 1000, 100_000]

@@ -4,59 +4,52 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jemap.decision import decide
-    from jemap.errors import JemapError
-    from jemap.evaluation import evaluate
-    from jemap.identifier import Identifier
-    from jemap.io.store import load
-    from jemap.live import Live
-    from jemap.model import Model
-    from jemap.prior import Prior
-    from jemap.profiles import Profiles
-    from jemap.solvers import Posterior, adapt, log_evidence
-    from jemap.team import alone
-    from jemap.tokens import Columns, Tokens
-    from jemap.training import fit
+    from jemap.arrays import accumulate as accumulate
+    from jemap.arrays import adapt as adapt
+    from jemap.arrays import log_density as log_density
+    from jemap.arrays import log_evidence as log_evidence
+    from jemap.core.posterior import Posterior as Posterior
+    from jemap.core.prior import Prior as Prior
+    from jemap.core.stats import Stats as Stats
+    from jemap.costs import decide as decide
+    from jemap.distributed import alone as alone
+    from jemap.errors import JemapError as JemapError
+    from jemap.evaluation import evaluate as evaluate
+    from jemap.identifier import Identifier as Identifier
+    from jemap.live import Live as Live
+    from jemap.model import Model as Model
+    from jemap.model import load as load
+    from jemap.profiles import Profiles as Profiles
+    from jemap.tables.tokens import Columns as Columns
+    from jemap.tables.tokens import Tokens as Tokens
+    from jemap.training import fit as fit
 
-__all__ = [
-    "Columns",
-    "Identifier",
-    "JemapError",
-    "Live",
-    "Model",
-    "Posterior",
-    "Prior",
-    "Profiles",
-    "Tokens",
-    "adapt",
-    "alone",
-    "decide",
-    "evaluate",
-    "fit",
-    "load",
-    "log_evidence",
-]
+__version__ = "0.2.0.dev0"
 
 # Names load on first use, so that `jemap --help` does not wait for JAX.
 _HOMES = {
-    "Columns": "tokens",
+    "Columns": "tables.tokens",
     "Identifier": "identifier",
     "JemapError": "errors",
     "Live": "live",
     "Model": "model",
-    "Posterior": "solvers",
-    "Prior": "prior",
+    "Posterior": "core.posterior",
+    "Prior": "core.prior",
     "Profiles": "profiles",
-    "Tokens": "tokens",
-    "adapt": "solvers",
-    "alone": "team",
-    "decide": "decision",
+    "Stats": "core.stats",
+    "Tokens": "tables.tokens",
+    "accumulate": "arrays",
+    "adapt": "arrays",
+    "alone": "distributed",
+    "decide": "costs",
     "evaluate": "evaluation",
     "fit": "training",
-    "load": "io.store",
-    "log_evidence": "solvers",
+    "load": "model",
+    "log_density": "arrays",
+    "log_evidence": "arrays",
 }
-_SUBMODULES = ("plots", "sklearn")
+_SUBMODULES = ("plots", "sklearn", "solvers", "training")
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
@@ -68,4 +61,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES]
+    return [*__all__, *_SUBMODULES, "__version__"]

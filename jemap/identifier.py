@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jemap import decision
+from jemap.costs import class_probabilities, costs_of, named
 from jemap.errors import JemapError
-from jemap.inputs import as_ids
-from jemap.ledger.names import Names, as_numpy
+from jemap.tables.inputs import as_ids
+from jemap.tables.names import Names, as_numpy
 
 _MAX_CELLS = 1 << 28
 
@@ -41,9 +41,7 @@ class Identifier:
         counts = np.bincount(rows * len(classes) + ranks[columns], minlength=len(seen) * len(classes))
         counts = counts.reshape(len(seen), -1)
         names, totals = as_numpy(ordered), counts.sum(axis=0)
-        class_probs = decision.class_probabilities(
-            totals if class_probs is None else class_probs, names.tolist()
-        )
+        class_probs = class_probabilities(totals if class_probs is None else class_probs, names.tolist())
         return cls(names, class_probs, counts / totals, seen)
 
     @property
@@ -72,9 +70,7 @@ class Identifier:
     def decide(self, outputs: Any, costs: Any = None, *, reject: float | None = None) -> np.ndarray:
         """As `Profiles.decide`: the class of least expected cost, or None for "undecidable"."""
         classes = self.classes.tolist()
-        return decision.named(decision.rule(classes, costs, reject)(self._rows()), classes)[
-            self._find(outputs)
-        ]
+        return named(costs_of(classes, costs, reject).decide(self._rows()), classes)[self._find(outputs)]
 
     def _rows(self) -> Float[np.ndarray, "U+1 C"]:
         return np.vstack([self.posterior.T, self.class_probs])

@@ -1,27 +1,35 @@
 """Lasry & Stern's loop (section III-D): classify a token, take the user's feedback, update every class."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Float
 
-from jemap import decision
-from jemap.adaptation.belief import Belief, belief_after, gains
-from jemap.adaptation.enrolment import class_indices
+from jemap.core.kalman import Belief, gains, initial_belief
+from jemap.core.posterior import Posterior
+from jemap.core.scoring import probabilities, require_scored, scores
+from jemap.costs import costs_of, named
 from jemap.errors import JemapError
-from jemap.inputs import as_floats, as_ids, as_matrix
-from jemap.scores import gaussian_scores, probabilities
+from jemap.population import Population
+from jemap.tables.cells import Cells
+from jemap.tables.inputs import as_floats, as_ids, as_matrix, require_weights
 
-if TYPE_CHECKING:
-    from jemap.profiles import Profiles
+
+class Holder(Protocol):
+    """What the loop needs of profiles."""
+
+    cells: Cells
+
+    @property
+    def model(self) -> Population: ...
+
+    def remove(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None: ...
 
 
 class Live:
     """One speaker of some profiles. What it learns goes into them, and it follows other changes to them."""
 
-    def __init__(self, profiles: Profiles, speaker: str | int) -> None:
+    def __init__(self, profiles: Holder, speaker: str | int) -> None:
         self.profiles, self.speaker = profiles, speaker
         self._id = as_ids(speaker, "the speaker")
         if len(self._id) != 1 or self._id.null_count:
@@ -43,8 +51,13 @@ class Live:
     def predict_proba(self, token: Any) -> Float[np.ndarray, " C"]:
         model, belief = self.profiles.model, self._current()
         x = model.project(self._rescale(token))
-        scores = gaussian_scores(belief.means, belief.variances + model.prior.noise, x)
-        return probabilities(scores, model.class_probs)[0]
+        rule = model.classifier.rule
+        predictive = rule.predictive(
+            self._counts, Posterior(belief.means, belief.variances if rule.exact else None)
+        )
+        found = probabilities(scores(rule, predictive, x).log_density, model.class_probs)[0]
+        require_scored(found)
+        return found
 
     def predict(self, token: Any) -> Any:
         """The likeliest class."""
@@ -52,23 +65,24 @@ class Live:
 
     def decide(self, token: Any, costs: Any = None, *, reject: float | None = None) -> Any:
         """As `Profiles.decide`."""
-        rule = decision.rule(self._classes, costs, reject)
-        return decision.named(rule(self.predict_proba(token)[None]), self._classes)[0]
+        decision = costs_of(self._classes, costs, reject).decide(self.predict_proba(token)[None])
+        return named(decision, self._classes)[0]
 
     def observe(self, token: Any, label: str | int, weight: float = 1.0) -> None:
         """Learn from a token."""
         index, total = self._index(label), self._rescale(token)[0]
         if np.ndim(weight):
             raise JemapError("a live loop takes one weight a token")
-        decision.require_weights(as_floats(weight, "the weight"), "the weight")
-        total, stats = weight * total, self.profiles.stats
-        self._current().hear(index, weight, self.profiles.model.project(total))
+        require_weights(as_floats(weight, "the weight"), "the weight")
+        total, cells, model = weight * total, self.profiles.cells, self.profiles.model
+        self._belief = self._current().hear(model.prior.noise, index, weight, model.project(total))
+        self._counts[index] += weight
         if self._row < 0:
-            self._row = int(stats.admit(self._id)[0])
+            self._row = int(cells.admit(self._id)[0])
         if index not in self._slots:
-            self._slots[index] = stats.slots(np.array([self._row]), np.array([index]))[0]
-        stats.totals[self._slots[index]] += np.concatenate([[weight], total])
-        stats.touch(self._row)
+            self._slots[index] = cells.slots(np.array([self._row]), np.array([index]))[0]
+        cells.totals[self._slots[index]] += np.concatenate([[weight], total])
+        cells.touch(self._row)
         self._seen = self._state()
 
     def retract(self, token: Any, label: str | int, weight: float = 1.0) -> None:
@@ -90,15 +104,18 @@ class Live:
 
     def _state(self) -> tuple[Any, ...]:
         """Something that changes whenever this speaker's profile does."""
-        stats = self.profiles.stats
-        return stats, stats.clock if self._row < 0 else stats.stamps[self._row]
+        cells = self.profiles.cells
+        return cells, cells.clock if self._row < 0 else cells.stamps[self._row]
 
     def _catch_up(self) -> None:
         """Start again from the prior. That is also how a token is taken back, as downdates lose precision."""
-        model, stats = self.profiles.model, self.profiles.stats
-        rows = stats.find(self._id)
-        counts, sums = stats.dense(rows, model.projection)
-        self._belief = belief_after(model.prior, counts[0], sums[0])
+        model, cells = self.profiles.model, self.profiles.cells
+        rows = cells.find(self._id)
+        counts, sums = cells.stats(rows, model.projection)
+        belief = initial_belief(model.prior)
+        for label in np.flatnonzero(counts[0]):
+            belief = belief.hear(model.prior.noise, int(label), counts[0, label], sums[0, label])
+        self._belief, self._counts = belief, counts[0]
         self._row = int(rows[0])
         self._slots.clear()
         self._seen = self._state()
@@ -108,7 +125,7 @@ class Live:
             raise JemapError("a live loop takes one label a token; profiles.update takes other kinds")
         if label in self._indices:
             return self._indices[label]
-        return int(class_indices(self.profiles.model, as_ids(label, "the label"))[0])
+        return int(self.profiles.model.class_indices(as_ids(label, "the label"))[0])
 
     def _matrix(self, token: Any) -> Float[np.ndarray, "1 D_in"]:
         if hasattr(token, "keys") and not hasattr(token, "columns") and self.profiles.model.columns.features:

@@ -5,68 +5,69 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
 
-from jemap import arrow, decision
 from jemap.adaptation import classification, enrolment, export, routing
 from jemap.adaptation.classification import Verdicts
+from jemap.core.decision import Costs
+from jemap.core.posterior import Posterior
+from jemap.costs import costs_of, named
+from jemap.distributed import current
 from jemap.errors import JemapError
-from jemap.inputs import as_ids, listed
-from jemap.ledger.names import as_numpy
-from jemap.ledger.stats import WHOLE, Rows, Stats
-from jemap.model import Model
-from jemap.team import current
-from jemap.tokens import Soft, Tokens
+from jemap.io import store
+from jemap.live import Live
+from jemap.population import Population
+from jemap.tables import arrow
+from jemap.tables.cells import WHOLE, Cells, Rows
+from jemap.tables.inputs import as_ids, listed
+from jemap.tables.names import as_numpy
+from jemap.tables.tokens import Soft, Tokens
 
-if TYPE_CHECKING:
-    from jemap.live import Live
-    from jemap.solvers import Posterior
+ModelType = TypeVar("ModelType", bound=Population)
+_POSTERIOR_NUMBERS = 1 << 24  # in the means or variances that are solved for at once
 
 
-class Profiles:
+class Profiles(Generic[ModelType]):
     """Speakers adapted to, in order of first appearance. A call that raises changes nothing.
 
     Wherever a speaker goes with each token, one id may stand for all. An unknown speaker gets the prior.
     Under `jax.distributed` all the processes update together, and each then holds its part of the speakers.
     """
 
-    def __init__(self, model: Model, stats: Stats | None = None) -> None:
+    def __init__(self, model: ModelType, cells: Cells | None = None) -> None:
         self.model = model
-        self.stats = stats or Stats(len(model.classes), model.width)
-        self._latest: tuple[tuple[Stats, int], Posterior] | None = None
+        self.cells = cells or Cells(len(model.classes), model.width)
+        self._latest: tuple[tuple[Cells, int], Posterior] | None = None
 
     def __len__(self) -> int:
-        return len(self.stats.rows)
+        return len(self.cells.rows)
 
     def __contains__(self, speaker: str | int) -> bool:
-        return bool(self.stats.find(as_ids(speaker, "speakers"))[0] >= 0)
+        return bool(self.cells.find(as_ids(speaker, "speakers"))[0] >= 0)
 
     def __repr__(self) -> str:
         return f"Profiles({len(self):,} speakers, {self.model!r})"
 
-    def __reduce__(self) -> tuple[type, tuple[Model, Stats]]:
+    def __reduce__(self) -> tuple[type, tuple[ModelType, Cells]]:
         """A copy holds no spare room, and nothing of deleted speakers."""
-        return Profiles, (self.model, self.with_model(self.model).stats)
+        return Profiles, (self.model, self.with_model(self.model).cells)
 
     @property
     def speakers(self) -> np.ndarray:
-        return as_numpy(self.stats.names.take(self.stats.rows))
+        return as_numpy(self.cells.names.take(self.cells.rows))
 
     @property
     def tokens(self) -> float:
         """The sum of all the counts."""
-        return float(self.stats.used[:, 0].sum())
+        return float(self.cells.used[:, 0].sum())
 
     @property
     def counts(self) -> Float[np.ndarray, "P C"]:
-        owners, labels, slots = self.stats.heard(self.stats.rows)
-        counts = np.zeros((len(self), self.stats.classes))
-        counts[owners, labels] = self.stats.totals[slots, 0]
-        return counts
+        return self.cells.counts(self.cells.rows)
 
     @property
     def means(self) -> Float[np.ndarray, "P C D"]:
@@ -80,10 +81,8 @@ class Profiles:
 
     def posterior(self, speakers: Any = None, variances: bool = True) -> Posterior:
         """The means and variances of some speakers, or of all."""
-        from jemap.solvers import Posterior
-
         if speakers is not None:
-            rows, places = np.unique(self.stats.find(as_ids(speakers, "speakers")), return_inverse=True)
+            rows, places = np.unique(self.cells.find(as_ids(speakers, "speakers")), return_inverse=True)
             means, spreads = self._solve(rows, variances)[1]
             return Posterior(means[places], None if spreads is None else spreads[places])
         chunks = self._chunked(variances)
@@ -102,7 +101,7 @@ class Profiles:
     def chunks(self, variances: bool = False) -> Iterator[tuple[pa.Array, Posterior]]:
         """All the speakers' ids and posteriors, as many at a time as fit easily in memory."""
         for rows in self._chunked(variances):
-            yield self.stats.names.take(rows), self._solve(rows, variances)[1]
+            yield self.cells.names.take(rows), self._solve(rows, variances)[1]
 
     def export(self) -> pa.RecordBatchReader:
         """A stream of rows: speaker, label, count, and each mean and its 90% interval, in input units."""
@@ -111,9 +110,9 @@ class Profiles:
             for rows in self._chunked(variances=True):
                 counts, (means, variances) = self._solve(rows, variances=True)
                 assert variances is not None
-                yield export.rows(self.model, self.stats.names.take(rows), counts, means, variances)
+                yield export.rows(self.model, self.cells.names.take(rows), counts, means, variances)
 
-        return pa.RecordBatchReader.from_batches(export.schema(self.model, self.stats.names.type), batches())
+        return pa.RecordBatchReader.from_batches(export.schema(self.model, self.cells.names.type), batches())
 
     def to_frame(self) -> Any:
         """`export` as a pandas frame."""
@@ -124,10 +123,10 @@ class Profiles:
 
     def predict(self, x: Any, speakers: Any) -> np.ndarray:
         """Each token's likeliest class."""
-        return self.model.classes[arrow.to_numpy(self._classify(x, speakers).predicted.indices)]
+        return self.model.classes[arrow.to_numpy(self._classify(x, speakers, Costs()).predicted.indices)]
 
     def predict_proba(self, x: Any, speakers: Any) -> Float[np.ndarray, "N C"]:
-        return self._classify(x, speakers, probabilities=True).probabilities  # type: ignore[return-value]
+        return self._classify(x, speakers, Costs(), probabilities=True).probabilities  # type: ignore[return-value]
 
     def decide(self, x: Any, speakers: Any, costs: Any = None, *, reject: float | None = None) -> np.ndarray:
         """Each token's class of least expected cost, or None where it costs least to decline.
@@ -136,8 +135,8 @@ class Profiles:
         array in the order of the classes. `reject` is the cost of declining if every error costs 1.
         """
         classes = self.model.classes.tolist()
-        predicted = self._classify(x, speakers, costs, reject).predicted
-        return decision.named(arrow.to_numpy(predicted.indices, len(classes)), classes)
+        predicted = self._classify(x, speakers, costs_of(classes, costs, reject)).predicted
+        return named(arrow.to_numpy(predicted.indices, len(classes)), classes)
 
     def surprise(self, x: Any, labels: Any, speakers: Any) -> Float[np.ndarray, " N"]:
         """The chance that a token of this speaker and class lies farther out: small for an outlier.
@@ -147,7 +146,7 @@ class Profiles:
         tokens = self.model.tokens(x, labels, speakers)
         if tokens.labels is None or isinstance(tokens.labels, Soft) or tokens.labels.null_count:
             raise JemapError("surprise needs a label for every token")
-        return classification.classify(self.model, self.stats, tokens, decision.rule(()), False).surprise
+        return classification.classify(self.model, self.cells, tokens, Costs(), False).surprise
 
     def classify(
         self,
@@ -157,8 +156,8 @@ class Profiles:
         probabilities: bool = False,
     ) -> Iterator[Verdicts]:
         """The verdicts on each batch, in order, of a stream that may be larger than memory."""
-        rule = decision.rule(self.model.classes.tolist(), costs, reject)
-        return classification.classify_batches(self.model, self.stats, batches, rule, probabilities)
+        costs = costs_of(self.model.classes.tolist(), costs, reject)
+        return classification.classify_batches(self.model, self.cells, batches, costs, probabilities)
 
     def update(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None:
         """Learn from more tokens, each counted `weights` times.
@@ -171,33 +170,35 @@ class Profiles:
 
     def enrol(self, batches: Iterable[Tokens]) -> None:
         """`update` from a stream that may be larger than memory."""
-        team, stats = current(), self.stats
+        team, cells, shares = current(), self.cells, enrolment.shares_of(self.model, batches)
         with team.together():
             if team.size > 1:
-                stats, batches = routing.own_part(stats, team), routing.routed(self.model, batches, team)
-            new = enrolment.reduce(self.model, batches, stats)
+                cells, shares = routing.own_part(cells, team), routing.routed(self.model, shares, team)
+            new = enrolment.reduce(self.model, shares, cells)
         if team.size == 1:
-            _require_held(stats, new)
-        if len(stats.names):
-            stats.merge(new)
+            _require_held(cells, new)
+        if len(cells.names):
+            cells.merge(new)
         else:
-            new.part, stats = stats.part, new
-        self.stats = stats
+            new.part, cells = cells.part, new
+        self.cells = cells
 
     def remove(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None:
         """Take tokens back. They need labels or probabilities, and their weights after any decay."""
-        taken = enrolment.reduce(self.model, [self.model.tokens(x, labels, speakers, weights)], None)
-        enrolment.subtract(self.model, self.stats, taken)
+        shares = enrolment.shares_of(
+            self.model, [self.model.tokens(x, labels, speakers, weights)], need_labels=True
+        )
+        enrolment.subtract(self.model, self.cells, enrolment.reduce(self.model, shares, self.cells))
 
     def decay(self, factor: float) -> None:
         """Multiply the weight of every token so far by `factor`."""
         if not 0 <= factor <= 1:
             raise JemapError(f"the decay factor must be between 0 and 1, not {factor}")
-        self.stats.scale(factor)
+        self.cells.scale(factor)
 
     def delete(self, speakers: Any) -> None:
         """Forget speakers, so that nothing of them is in the next saved file."""
-        self.stats.delete(self.stats.require(as_ids(speakers, "speakers")))
+        self.cells.delete(self.cells.require(as_ids(speakers, "speakers")))
 
     def merge(self, other: Profiles) -> None:
         """Add another's evidence. The two must agree on classes, features and scale; this model stays."""
@@ -206,19 +207,19 @@ class Profiles:
         relabel, features = _correspondence(other.model, self.model)
         if len(other.model.classes) != len(self.model.classes):
             _correspondence(self.model, other.model)
-        if other.stats.part not in (WHOLE, self.stats.part):
+        if other.cells.part not in (WHOLE, self.cells.part):
             raise JemapError(
                 "those profiles are shared out among processes, and these are not: merge into those"
             )
-        _require_held(self.stats, other.stats)
-        self.stats.merge(other.stats, relabel, features)
+        _require_held(self.cells, other.cells)
+        self.cells.merge(other.cells, relabel, features)
 
-    def with_model(self, model: Model) -> Profiles:
+    def with_model(self, model: ModelType) -> Profiles[ModelType]:
         """A copy under another model, such as a refit, with these classes, features and scale."""
-        if not isinstance(model, Model):
+        if not isinstance(model, Population):
             raise JemapError(f"with_model needs a Model, not a {type(model).__name__}")
-        moved = Profiles(model, Stats(len(model.classes), model.width, self.stats.part))
-        moved.stats.merge(self.stats, *_correspondence(self.model, model))
+        moved = Profiles(model, Cells(len(model.classes), model.width, self.cells.part))
+        moved.cells.merge(self.cells, *_correspondence(self.model, model))
         return moved
 
     def set_class_probs(self, class_probs: Any) -> None:
@@ -227,35 +228,30 @@ class Profiles:
 
     def live(self, speaker: str | int) -> Live:
         """One speaker, known or new, to score and learn from token by token."""
-        from jemap.live import Live
-
         return Live(self, speaker)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Under `jax.distributed`, all the processes save together: one file, or each its `{process}`."""
-        from jemap.io.store import save
+        store.save(path, self.model.record, self.cells)
 
-        save(path, self.model, self.stats)
-
-    def _classify(self, x: Any, speakers: Any, *costs: Any, probabilities: bool = False) -> Verdicts:
-        rule = decision.rule(self.model.classes.tolist(), *costs)
+    def _classify(self, x: Any, speakers: Any, costs: Costs, probabilities: bool = False) -> Verdicts:
         tokens = self.model.tokens(x, None, speakers)
-        return classification.classify(self.model, self.stats, tokens, rule, probabilities)
+        return classification.classify(self.model, self.cells, tokens, costs, probabilities)
 
     def _solve(self, rows: Rows, variances: bool) -> tuple[Float[np.ndarray, "P C"], Posterior]:
-        from jemap.solvers import adapt
+        from jemap.arrays import adapt  # which imports JAX
 
-        counts, sums = self.stats.dense(rows, self.model.projection)
+        counts, sums = self.cells.stats(rows, self.model.projection)
         return counts, adapt(self.model.prior, counts, sums, variances=variances)
 
     def _chunked(self, variances: bool) -> list[Rows]:
         size = (self.model.prior.noise if variances else self.model.prior.mean).size
-        rows, step = self.stats.rows, max(1, enrolment.NUMBERS_AT_ONCE // size)
+        rows, step = self.cells.rows, max(1, _POSTERIOR_NUMBERS // size)
         return [rows[start : start + step] for start in range(0, len(rows), step)]
 
     def _everyone(self, variances: bool) -> Posterior:
         """Remembered until the profiles change, so that `profiles.means[i]` in a loop solves once."""
-        state = self.stats, self.stats.clock
+        state = self.cells, self.cells.clock
         if self._latest is None or self._latest[0] != state or (variances and self._latest[1][1] is None):
             self._latest = state, self.posterior(variances=variances)
             for array in self._latest[1][: 1 + variances]:
@@ -263,9 +259,9 @@ class Profiles:
         return self._latest[1]
 
 
-def _require_held(stats: Stats, new: Stats) -> None:
-    if stats.part not in (WHOLE, new.part):
-        stats.require_held(new.names.take(new.rows))
+def _require_held(cells: Cells, new: Cells) -> None:
+    if cells.part not in (WHOLE, new.part):
+        cells.require_held(new.names.take(new.rows))
 
 
 def _require_memory(size: int) -> None:
@@ -277,7 +273,7 @@ def _require_memory(size: int) -> None:
         )
 
 
-def _correspondence(old: Model, new: Model) -> tuple[np.ndarray, np.ndarray]:
+def _correspondence(old: Population, new: Population) -> tuple[np.ndarray, np.ndarray]:
     """Where each of the old classes is among the new, and each of the new features among the old."""
     if old.scale != new.scale:
         raise JemapError(f"the scales differ: {old.scale or 'none'} and {new.scale or 'none'}")

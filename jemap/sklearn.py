@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jemap import training
+from jemap.distributed import alone
 from jemap.errors import JemapError
 from jemap.evaluation import protocol
 from jemap.evaluation.sample import numbered
-from jemap.inputs import as_ids, column_names, listed
-from jemap.ledger.names import Ids
 from jemap.model import Model
-from jemap.team import alone
+from jemap.tables.inputs import as_ids, column_names, listed
+from jemap.tables.names import Ids
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin

@@ -4,10 +4,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_WORTH_A_THREAD = 1 << 18
 
 
 def ahead(items: Iterable[T]) -> Iterator[T]:
@@ -21,6 +24,24 @@ def ahead(items: Iterable[T]) -> Iterator[T]:
             yield item
     finally:
         thread.shutdown(wait=False)  # it may be waiting on a pipe, and Ctrl-C must not
+
+
+@contextmanager
+def behind() -> Iterator[Callable[[Callable[[], None], int], None]]:
+    """Gives `later(task, numbers)`. Tasks run in order, large ones on a thread, and end with the block."""
+    running: list[Future[None]] = []
+
+    def later(task: Callable[[], None], numbers: int) -> None:
+        while running:
+            running.pop().result()
+        if numbers < _WORTH_A_THREAD:
+            task()
+        else:
+            running.append(thread.submit(task))
+
+    with ThreadPoolExecutor(1) as thread:
+        yield later
+        later(lambda: None, 0)
 
 
 def _result(future: Future[T]) -> T:

@@ -9,17 +9,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Int
 
-from jemap import arrow, fitting
-from jemap.adaptation.enrolment import check, class_indices, describe
-from jemap.decision import class_probabilities
+from jemap import learn
+from jemap.core.scoring import LEVELS
+from jemap.costs import class_probabilities
+from jemap.distributed import Team, current
 from jemap.errors import JemapError
-from jemap.inputs import as_matrix, as_tokens, listed, name_of, refuse_column_names, without_ids
-from jemap.ledger.names import Ids, Names, common_type
-from jemap.ledger.spill import Shelf
-from jemap.model import Model, numbered_features
-from jemap.scales import rescale, scale_named
-from jemap.team import Team, current
-from jemap.tokens import Columns, Soft, Tokens
+from jemap.model import Model
+from jemap.population import numbered_features
+from jemap.tables.inputs import (
+    as_matrix,
+    as_tokens,
+    check,
+    describe,
+    hard_labels,
+    listed,
+    name_of,
+    refuse_column_names,
+    without_ids,
+)
+from jemap.tables.names import Names, common_type, holders, spelled
+from jemap.tables.scales import rescale, scale_named
+from jemap.tables.spill import Shelf
+from jemap.tables.tokens import Columns, Tokens
+
+MAX_TABLE_NUMBERS = 2**27  # a model whose scoring table would be larger scores exactly
 
 
 def fit(
@@ -73,14 +86,16 @@ def fit_batches(
     features: tuple[str, ...] = ()
     with team.together(), closing(Shelf()) as shelf:
         scale_named(scale)
-        settings = options | {"progress": None, "scale": scale, "class_probs": class_probs}
+        settings = learn.Settings(**options)
         # In step, so that a process that meets bad input stops the others at once.
-        for tokens in filter(None, team.in_step(source(), f"fitting with {sorted(settings.items())}")):
+        for tokens in filter(
+            None, team.in_step(source(), f"fitting with {settings}, {scale}, {class_probs}")
+        ):
             check(tokens)
             if len(tokens.x):
                 features = columns.features or numbered_features(tokens.x.shape[1])
                 labels = classes.add(hard_labels(tokens))
-                fitting.check_size(len(classes), tokens.x.shape[1])
+                learn.check_size(len(classes), tokens.x.shape[1])
                 x = rescale(tokens.x, scale, features, describe(tokens))
                 kept.append([shelf.put(array) for array in (x, labels, speakers.add(tokens.speakers))])
         columns, width = _agreed(columns, features, team)
@@ -89,13 +104,15 @@ def fit_batches(
         if class_probs is not None:
             class_probs = class_probabilities(class_probs, names.to_pylist())
 
-        def batches() -> Iterator[fitting.Batch]:
+        def batches() -> Iterator[learn.Batch]:
             for x, labels, owners in kept:
-                yield fitting.Batch(np.asarray(x[:], np.float64), ranks[labels[:]], places[owners[:]])
+                yield learn.Batch(np.asarray(x[:], np.float64), ranks[labels[:]], places[owners[:]])
 
-        found = fitting.learn(fitting.Corpus(batches, len(ids), len(names), width, team), **options)
+        found = learn.learn(learn.Corpus(batches, len(ids), len(names), width, team), settings)
     class_probs = found.frequencies if class_probs is None else class_probs
-    return Model(found.prior, names, class_probs, columns, scale, found.projection, found.report)
+    tabulated = not settings.plain and len(LEVELS) * found.prior.noise.size <= MAX_TABLE_NUMBERS
+    scoring = "table" if tabulated else "exact"
+    return Model(found.prior, names, class_probs, columns, scale, found.projection, found.report, scoring)
 
 
 def _agreed(columns: Columns, features: tuple[str, ...], team: Team) -> tuple[Columns, int]:
@@ -116,34 +133,11 @@ def _sorted(names: Names, team: Team, as_text: bool = False) -> tuple[pa.Array, 
     if team.size == 1:
         return names.sorted(as_text)
     # An id may be known to every process. Its holder drops the repeats, before all are told of it.
-    holders, held = names.holders(np.arange(len(names)), team.size), Names()
-    parcels = [[names.take(np.flatnonzero(holders == rank))] for rank in range(team.size)]
-    for (ids,) in team.exchange(parcels, "numbering ids"):
-        held.add(ids)
-    parts = team.gather(held.take(np.arange(len(held))), "numbering ids")
-    kind = common_type(part.type for part in parts if len(part))
-    ids = pa.concat_arrays([part.cast(kind) for part in parts])
+    kind = common_type(team.gather(names.type_name, "numbering ids"))
+    (keys,) = team.send(holders(names.keys, team.size), [names.keys], "numbering ids")
+    (keys,) = team.send(None, [Names(spelled(keys, kind)).keys], "numbering ids")
+    ids = spelled(keys, kind)
     ids = ids.take(pc.sort_indices(ids.cast(pa.large_string()) if as_text else ids))
     found, places = names.find(ids), np.empty(len(names), np.int64)
     places[found[found >= 0]] = np.flatnonzero(found >= 0)
     return ids, places
-
-
-def log_likelihood(model: Model, tokens: Tokens) -> float:
-    check(tokens)
-    if not len(tokens.x):
-        return 0.0
-    speakers = Names()
-    x = model.project(model.rescale(tokens.x, describe(tokens)))
-    batch = fitting.Batch(x, class_indices(model, hard_labels(tokens)), speakers.add(tokens.speakers))
-    corpus = fitting.Corpus(lambda: iter([batch]), len(speakers), *model.prior.mean.shape)
-    return fitting.log_likelihood(model.prior, corpus)
-
-
-def hard_labels(tokens: Tokens) -> Ids:
-    if tokens.labels is None or isinstance(tokens.labels, Soft) or tokens.weights is not None:
-        raise JemapError("a prior is fitted on tokens with one label each, and no weights")
-    if tokens.labels.null_count:
-        row = int(arrow.to_numpy(tokens.labels.is_null()).argmax())
-        raise JemapError(f"{describe(tokens)(row)} has no label, and a prior is fitted on labelled tokens")
-    return tokens.labels

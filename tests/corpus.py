@@ -47,21 +47,40 @@ def tally(x, shares, speakers, ids):
     return whose.T @ shares, np.einsum("np,nk,nd->pkd", whose, shares, x)
 
 
+def log_densities(prior, counts, sums, x, owners):
+    means, blocks, _ = condition(prior, counts, sums)
+    return gaussian_log_densities(means, blocks + prior.noise, x, owners)
+
+
+def gaussian_log_densities(means, covariances, x, owners):
+    found, owners = np.empty((len(x), means.shape[1])), np.asarray(owners)
+    for p, k in np.ndindex(means.shape[:2]):
+        if (owners == p).any():
+            found[owners == p, k] = multivariate_normal(means[p, k], covariances[p, k]).logpdf(x[owners == p])
+    return found
+
+
 def probabilities(model, counts, sums, x, owners):
-    means, blocks, _ = condition(model.prior, counts, sums)
-    densities = [
-        [
-            multivariate_normal(m, c).logpdf(token)
-            for m, c in zip(means[p], blocks[p] + model.prior.noise, strict=True)
-        ]
-        for token, p in zip(x, owners, strict=True)
-    ]
-    return softmax(np.array(densities) + np.log(model.class_probs), axis=1)
+    return softmax(log_densities(model.prior, counts, sums, x, owners) + np.log(model.class_probs), axis=1)
+
+
+def annealed_labels(model, counts, sums, x, owners, densities=log_densities):
+    """The rounds that docs/model.md describes under "No labels"."""
+    ids, classes = range(len(counts)), counts.shape[1]
+    shares = np.zeros((len(x), classes))
+    for most, power in zip(
+        [0, 1, 1, 1, 1, 2, 4, 8, 16], [0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1], strict=True
+    ):
+        said, totals = tally(x, shares, owners, ids)
+        trust = np.minimum(1, most / np.maximum(said.mean(1, keepdims=True), 1e-300))
+        found = densities(model.prior, counts + trust * said, sums + trust[..., None] * totals, x, owners)
+        shares = softmax(power * found + np.log(said + 20 * classes * model.class_probs)[owners], axis=1)
+    return shares
 
 
 def contents(profiles):
     """Each speaker's counts and sums side by side."""
-    counts, sums = profiles.stats.dense(profiles.stats.rows, None)
+    counts, sums = profiles.cells.stats(profiles.cells.rows)
     return dict(zip(profiles.speakers.tolist(), np.concatenate([counts[..., None], sums], -1), strict=True))
 
 

@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +19,7 @@ from commands import corpus as rows_of
 from jaxlib import xla_client
 
 import jemap
-from jemap import team
-from jemap.adaptation import routing
+from jemap import distributed
 
 HEARTBEAT = 4
 
@@ -40,6 +40,15 @@ def fit(rows, **options):
     return jemap.fit(rows[["u", "v"]], rows.label, rows.speaker, **options)
 
 
+def wide_tokens():
+    rng, rows = np.random.default_rng(0), table()
+    return (
+        rows[["u", "v"]].to_numpy() @ rng.normal(size=(2, 80)) + rng.normal(size=(len(rows), 80)),
+        rows.label.to_numpy(),
+        rows.speaker.to_numpy(),
+    )
+
+
 def enrolments():
     """Arguments of `adapt`, one row a token, for each kind of label."""
     x, labels, speakers = corpus.sample()
@@ -54,7 +63,7 @@ def enrolments():
 
 
 def numbers(rank):
-    return np.random.default_rng(rank).normal(size=(50_001, 3)), np.float64(0.1 + rank), np.arange(3)
+    return np.random.default_rng(rank).normal(size=(1_500_001, 3)), np.float64(0.1 + rank), np.arange(3)
 
 
 def addresses():
@@ -71,19 +80,15 @@ def addresses():
 
 def steps(rank, size):
     """Yields names and calls."""
-    from jemap import machines
-    from jemap.machines import wire
 
-    # Small limits, so that small inputs take many rounds.
-    machines.NUMBERS_AT_ONCE, wire.ROUND_BYTES, routing.NUMBERS_AT_ONCE = 100_000, 1 << 17, 60
-    everyone, model, rows, kinds = team.current(), corpus.model(), table(), enrolments()
+    everyone, model, rows, kinds = distributed.current(), corpus.model(), table(), enrolments()
     last = rank == size - 1
 
     def share(kind):
         return [np.array_split(column, size)[rank] for column in kinds[kind]]
 
     yield "total", lambda: everyone.total(numbers(rank))
-    yield "join", lambda: everyone.join([numbers(rank)[0][: 40_000 * rank]])
+    yield "join", lambda: everyone.send(None, [numbers(rank)[0][: 40_000 * rank]], "joining")
     yield "fit", lambda: fit(rows[rank::size])
     yield (
         "fit with a class on one process",
@@ -94,6 +99,13 @@ def steps(rank, size):
     yield "fit of a factor prior", lambda: fit(rows[rank::size], structure="eigenvoices")
     for kind in kinds:
         yield kind, partial(model.adapt, *share(kind))
+
+    def under_a_mesh():
+        with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()), ("data",))):
+            return fit(rows[rank::size]), model.adapt(*share("unlabelled"))
+
+    yield "under a mesh", under_a_mesh
+    yield "fit of wide features", lambda: jemap.fit(*(column[rank::size] for column in wide_tokens()))
     yield "empty share", lambda: model.adapt(*(column[: None if last else 0] for column in kinds["labelled"]))
 
     def add(source, target):
@@ -158,14 +170,20 @@ def calls(rank, size):
     Path(f"outcomes-{rank}").write_bytes(pickle.dumps(outcomes))
 
 
+def late(rank, size):
+    """The last process comes to its first call later than gloo would wait."""
+    time.sleep(35 * (jax.process_index() == size - 1))
+    corpus.model().adapt(np.zeros((40, 3)), "E", np.arange(40)).save("profiles.jemap")
+
+
 def death(rank, size):
     """The last process is killed while the first is writing the file."""
     from jemap.io import store
 
     store._GROUP_SPEAKERS, row_groups = 1, store._row_groups
 
-    def dying(stats):
-        for index, group in enumerate(row_groups(stats)):
+    def dying(cells):
+        for index, group in enumerate(row_groups(cells)):
             if index == 2:
                 os.kill(os.getpid(), signal.SIGKILL)
             yield group
@@ -180,10 +198,10 @@ if __name__ == "__main__":
     gloo = xla_client._xla.make_gloo_tcp_collectives
     xla_client._xla.make_gloo_tcp_collectives = partial(gloo, hostname="127.0.0.1")
     if (scenario := sys.argv.pop(1)).endswith("command"):
-        from jemap.cli import machines, main
+        from jemap.cli import main, process
 
         if scenario == "doomed command":
-            machines.HEARTBEAT = HEARTBEAT
+            process.HEARTBEAT = HEARTBEAT
         main()
     else:
         rank, size, address = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
@@ -195,4 +213,4 @@ if __name__ == "__main__":
             coordinator_bind_address=address,
             heartbeat_timeout_seconds=HEARTBEAT if scenario == "death" else 60,
         )
-        {"calls": calls, "death": death}[scenario](rank, size)
+        {"calls": calls, "death": death, "late": late}[scenario](rank, size)

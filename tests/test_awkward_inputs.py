@@ -1,6 +1,5 @@
 """Ordinary inputs that have broken other tools, each taken from start to end."""
 
-import itertools
 import json
 import tracemalloc
 from pathlib import Path
@@ -10,9 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from commands import CENTRES, column, corpus, refused, run, table, write
+from typer.testing import CliRunner
 
 import jemap
-from jemap.fitting import evidence
+from jemap.cli.app import app
 from jemap.model import Model
 
 
@@ -111,17 +111,19 @@ def test_a_class_missing_from_a_training_fold():
     assert json.loads(run("evaluate", tokens, "--json", "--methods", "map", "--folds", 2).stdout)
 
 
-@pytest.mark.parametrize("sound", [0, 3])
-def test_an_iteration_that_turns_nan(monkeypatch, sound):
-    sum_chunks, passes = evidence.sum_chunks, itertools.count()
-
-    def spoiled(*args, **options):
-        factor = 1 if next(passes) < sound else np.nan
-        return [factor * part for part in sum_chunks(*args, **options)]
-
-    monkeypatch.setattr(evidence, "sum_chunks", spoiled)
-    assert "NaN" in refused("fit", write(Path("t.csv"), corpus()), "-o", "m.jemap")
-    assert not Path("m.jemap").exists()
+@pytest.mark.parametrize("hyperprior", ["auto", "none"])
+def test_a_fit_that_overflows_is_an_error_and_no_model(hyperprior):
+    """Speakers differ by 1e100, and their tokens by 1e-100, so no ratio of the two variances can be held."""
+    rows = [[s, label, int(s[1:]) * 1e98 + u * 1e-100, v] for s, label, u, v in corpus()]
+    result = CliRunner().invoke(
+        app,
+        ["fit", str(write(Path("t.csv"), rows)), "-o", "m.jemap", "--hyperprior", hyperprior],
+        catch_exceptions=False,
+    )
+    if result.exit_code:
+        assert "jemap: " in result.stderr and not Path("m.jemap").exists()
+    else:
+        assert all(np.isfinite(part).all() for part in jemap.load("m.jemap").prior[:3])
 
 
 def test_arrays_in_fortran_order_are_saved_as_they_are():

@@ -18,7 +18,7 @@ import pytest
 from commands import CENTRES, column, corpus, process, refused, run, table, write
 
 import jemap
-from jemap.cli.cache import use_compilation_cache
+from jemap.cli.environment import use_compilation_cache
 from jemap.io import text
 from jemap.profiles import Profiles
 

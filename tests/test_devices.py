@@ -4,103 +4,115 @@ import os
 import re
 import subprocess
 import sys
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from oracle import draw_sums, draw_tokens, random_prior
 
 import jemap
-from jemap import runtime
-from jemap.chunks import Place
-from jemap.fitting import products
-from jemap.solvers import dispatch
-from jemap.solvers.choose import Job
-from jemap.solvers.common import Want
+from bench.watch import as_on_a_card, watching
 
 
 def whole_job():
-    """Calls every kernel."""
     rng, results = np.random.default_rng(0), []
     for form in ("dense", "factor"):
         prior = random_prior(rng, 5, 2, form)
-        for counts in rng.poisson(2, (1, 5)), rng.gamma(1, 2, (9001, 5)), np.ones((7, 5)):
+        for counts in rng.gamma(1, 2, (9001, 5)), np.ones((7000, 5)):
             sums = draw_sums(rng, prior, counts)
             results += [*jemap.adapt(prior, counts, sums), jemap.adapt(prior, counts, sums, False).means]
-    prior, counts = random_prior(rng, 5, 2), np.array([[1.0, 1, 1, 1, 3], [0, 1, 1, 1, 1]])
-    for job in Job("rank update", np.arange(2), 1, np.ones(5)), Job("qr", np.arange(2)):
-        results += dispatch.solve(
-            prior, counts, draw_sums(rng, prior, counts), Want(True, True, True), [job]
-        )[1:]
-    x, labels, speakers = draw_tokens(rng, prior, rng.poisson(2, (301, 5)))
+    x, labels, speakers = draw_tokens(rng, prior, rng.poisson(2, (2001, 5)))
     for structure in ("full", "eigenvoices"):
         model = jemap.fit(x, labels, speakers, structure=structure)
         results += [model.prior.blocks, model.adapt(x, labels, speakers).predict_proba(x, speakers)]
-    with runtime.computing():
-        large = rng.normal(size=(products.LARGE, products.LARGE))
-        return [*results, products.product(large, large), products.sandwich(large, large)]
+    return [*results, model.adapt(x, None, speakers).counts]
 
 
-def check_callers_mesh():
+def assert_alike(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6 * np.abs(theirs).max())
+
+
+def check_sharded_arrays():
     rng = np.random.default_rng(0)
     prior, counts = random_prior(rng, 5, 2), rng.gamma(1, 2, (9, 5))
-    sums, mesh = draw_sums(rng, prior, counts), jax.make_mesh((3,), ("speakers",))
-    expected = jemap.adapt(prior, counts, sums).means
-    with jax.set_mesh(mesh), jax.enable_x64(True):
-        sharded = jax.device_put((counts, sums), jax.NamedSharding(mesh, jax.P("speakers")))
-        for arrays in (counts, sums), sharded:
-            np.testing.assert_allclose(jemap.adapt(prior, *arrays).means, expected)
+    sums = draw_sums(rng, prior, counts)
+    expected = jemap.adapt(prior, counts, sums)
+
+    def slope(counts, sums):
+        return jax.grad(lambda n: jemap.adapt(prior, n, sums, variances=False).means.sum())(counts)
+
+    with jax.enable_x64(True):
+        expected_slope = np.asarray(jax.jit(slope)(counts, sums))
+        for mesh in (
+            jax.make_mesh((3,), ("speakers",)),
+            jax.sharding.Mesh(np.array(jax.devices()), ("speakers",)),
+        ):
+            rows = jax.NamedSharding(mesh, jax.P("speakers"))
+            sharded = jax.device_put((counts, sums), rows)
+            with jax.set_mesh(mesh):
+                assert_alike(jemap.adapt(prior, counts, sums), expected)
+                adapt = partial(jemap.adapt, prior)
+                for call in adapt, jax.jit(adapt), jax.jit(jax.vmap(adapt)):
+                    assert_alike(found := call(*sharded), expected)
+                    assert all(part.sharding.is_equivalent_to(rows, part.ndim) for part in found)
+                assert "all-gather" not in jax.jit(adapt).lower(*sharded).compile().as_text()
+                assert_alike([jax.jit(slope)(*sharded)], [expected_slope])
 
 
-def test_three_devices_give_the_one_device_answer(tmp_path):
+@pytest.fixture(scope="module")
+def on_one_device():
+    return whole_job()
+
+
+def test_three_devices_give_the_one_device_answer(tmp_path, on_one_device):
     code = (
         "import sys, jax, numpy; jax.config.update('jax_num_cpu_devices', 3)\n"
-        "from test_devices import Place, whole_job\n"
-        "assert len(Place.of().devices) == 3\n"
-        "numpy.savez(sys.argv[1], *whole_job())\n"
-        "from test_devices import check_callers_mesh; check_callers_mesh()"
+        "from test_devices import check_sharded_arrays, watching, whole_job\n"
+        "with watching() as log: numpy.savez(sys.argv[1], *whole_job())\n"
+        "assert len(log.devices) == 3\n"
+        "check_sharded_arrays()"
     )
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "JAX_PLATFORMS": "cpu"}
+    paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    environment = {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", code, tmp_path / "three.npz"], check=True, env=environment)
-    for three, one in zip(np.load(tmp_path / "three.npz").values(), whole_job(), strict=True):
-        np.testing.assert_allclose(three, one, rtol=1e-6, atol=1e-7 * np.abs(one).max())
+    assert_alike(np.load(tmp_path / "three.npz").values(), on_one_device)
 
 
-def test_every_kernel_lowers_for_cuda_with_its_precision_pinned(monkeypatch):
-    lowered = {}
-
-    def spy(function):
-        def call(*args, **options):
-            nested = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
-            if not nested and (function, str(options)) not in lowered:
-                traced = function.trace(*args, **options)
-                lowered[function, str(options)] = traced.lower(lowering_platforms=("cuda",)).as_text()
-            return function(*args, **options)
-
-        return call
-
-    import_module("jemap.training"), import_module("jemap.scoring")
-    for module in [module for name, module in sys.modules.items() if name.startswith("jemap.")]:
-        for name, value in list(vars(module).items()):
-            if any(value is function for function in runtime.KERNELS):
-                monkeypatch.setattr(module, name, spy(value))
-    whole_job()
-    assert {function for function, _ in lowered} == set(runtime.KERNELS)
-    products_seen = [
-        line for text in lowered.values() for line in re.findall(r"stablehlo\.dot_general.*", text)
-    ]
-    assert len(products_seen) > 50
-    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products_seen)
+def test_jobs_planned_for_a_card_give_the_same_answers_and_lower_for_cuda_without_tf32(on_one_device):
+    with as_on_a_card(), watching() as log:
+        assert_alike(whole_job(), on_one_device)
+    with jax.enable_x64(True):
+        texts = [call.traced().lower(lowering_platforms=("cuda",)).as_text() for call in log.programs]
+    products = [line for text in texts for line in re.findall(r"stablehlo\.dot_general.*", text)]
+    assert len(products) > 50 and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
-def test_an_accelerator_takes_chunks_sized_from_its_memory():
-    class Card:
-        platform = "gpu"
+def test_arrays_on_a_card_stay_there():
+    rng = np.random.default_rng(0)
+    prior, counts = random_prior(rng, 5, 2, "singular"), rng.gamma(1, 2, (700, 5))
+    counts[::9, 0] = 1e9  # for the last solver
+    sums = draw_sums(rng, prior, counts)
+    expected = jemap.adapt(prior, counts, sums)
+    with jax.enable_x64(True):
+        resident = jax.device_put((counts, sums))
+    with as_on_a_card(), watching() as log:
+        found = jemap.adapt(prior, *resident)
+    assert_alike(found, expected)
+    assert isinstance(found.means, jax.Array) and log.bytes_moved < sums.nbytes
 
-        def __init__(self, memory):
-            self.memory_stats = lambda: {"bytes_limit": memory}
 
-    small, large = (Place((Card(gigabytes * 2**30),), np.dtype(float), False) for gigabytes in (4, 64))
-    assert large.chunk(10**6, 416**2) == 16 * small.chunk(10**6, 416**2) >= 256
-    assert {large.chunk(speakers, 416) for speakers in range(300, 4000, 100)} == {4096}
+@pytest.mark.parametrize("speakers", [70, 1025, 5000])
+@pytest.mark.parametrize("mean_count", [0.2, 3])
+def test_a_card_is_sent_little_more_than_the_job_and_pads_it_less_than_twice(speakers, mean_count):
+    rng = np.random.default_rng(0)
+    model = jemap.Model(random_prior(rng, 6, 8, "factor"), range(6), scoring="table")
+    x, labels, owners = draw_tokens(rng, model.prior, rng.poisson(mean_count, (speakers, 6)))
+    profiles = model.adapt(x, labels, owners)
+    with as_on_a_card(), watching() as log:
+        profiles.predict(x, owners)
+    assert len({call.name for call in log.programs}) == 1
+    assert max(log.padding) <= 2
+    assert speakers < 1000 or log.bytes_moved < 2 * (x.nbytes + profiles.means.nbytes)

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import pickle
+import platform
 import socket
 import subprocess
 import sys
@@ -38,8 +39,12 @@ def started(folder, arguments):
         processes = []
         for rank in range(SIZE):
             line = [sys.executable, member.__file__, *map(str, arguments(rank, address))]
+            # Another BLAS kernel, as on another machine, rounds differently.
+            rounding = {"OPENBLAS_CORETYPE": "Sandybridge"} if rank and platform.machine() == "x86_64" else {}
             with (folder / f"log-{rank}").open("w") as log:
-                process = stack.enter_context(subprocess.Popen(line, cwd=folder, env=env, stderr=log))
+                process = stack.enter_context(
+                    subprocess.Popen(line, cwd=folder, env=env | rounding, stderr=log)
+                )
             stack.callback(process.kill)
             processes.append(process)
         yield processes
@@ -121,6 +126,27 @@ def test_every_process_gets_the_one_process_model(outcomes, step):
     )
     for other in others:
         np.testing.assert_equal(tuple(other.prior), tuple(first.prior))
+
+
+def test_processes_that_round_differently_share_one_projection(outcomes):
+    first, *others = outcomes["fit of wide features"]
+    x = member.wide_tokens()[0]
+    np.testing.assert_allclose(
+        first.predict_proba(x), jemap.fit(*member.wide_tokens()).predict_proba(x), atol=1e-4
+    )
+    for other in others:
+        np.testing.assert_equal((other.projection, *other.prior), (first.projection, *first.prior))
+
+
+def test_a_mesh_that_the_caller_has_set_changes_nothing(outcomes):
+    models, profiles = zip(*outcomes["under a mesh"], strict=True)
+    assert_same_model(models[LAST], outcomes["fit"][0])
+    assert_same(summed(profiles), summed(outcomes["unlabelled"]))
+
+
+def test_a_process_may_be_slow_to_come_to_its_first_call(tmp_path):
+    succeeded(scenario(tmp_path, "late"))
+    assert jemap.load(tmp_path / "profiles.jemap").tokens == 40 * SIZE
 
 
 def test_a_corpus_that_is_sampled_gives_the_one_process_model(outcomes):
@@ -295,5 +321,5 @@ def test_a_killed_command_stops_the_others_even_while_they_await_input(tables, v
     "place", ["2/2@127.0.0.1:9", "0/2", "0/2@127.0.0.1", "0/2@127.0.0.1:99999", "-1/2@127.0.0.1:9"]
 )
 def test_a_wrong_place_is_refused_before_any_connection(monkeypatch, place):
-    monkeypatch.setattr("jemap.cli.machines._initialize", lambda *_: pytest.fail("it went on to connect"))
+    monkeypatch.setattr("jemap.cli.process._initialize", lambda *_: pytest.fail("it went on to connect"))
     assert "I/N@HOST:PORT" in refused("fit", "a.csv", "-o", "model.jemap", "--process", place)

@@ -1,20 +1,25 @@
 """The fit, against lme4, an independent optimiser, and corpora drawn from known priors."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pyarrow.csv
 import pytest
 import scipy.optimize
-from oracle import draw_tokens, full_cov, random_prior, spd, token_log_likelihood
+from oracle import draw_tokens, full_cov, random_prior, token_log_likelihood
 
 import jemap
-from jemap import JemapError, Prior, fitting
-from jemap.fitting import centre, dense, evidence, moments, noise
-from jemap.fitting.corpus import Batch, Corpus, reduce
-from jemap.fitting.objective import Hyperprior, Objective
-from jemap.fitting.optimise import minimise
-from jemap.fitting.summary import summarise
-from jemap.runtime import computing
-from jemap.team import ALONE
+from jemap import JemapError, Prior
+from jemap.learn.optimise import minimise
+from jemap.training import fit_batches
+
+
+def fit_with(tokens, **settings):
+    """A fit that changes its method at a size that a test can afford."""
+    x, labels, speakers = tokens
+    return fit_batches(
+        lambda: [jemap.Tokens(x, pyarrow.array(labels), pyarrow.array(speakers))], jemap.Columns(), **settings
+    )
 
 
 def corpus(speakers, classes=3, features=2, mean_count=3.0, form="dense", seed=0, rank=3):
@@ -75,34 +80,18 @@ def test_plain_maximum_likelihood_cannot_be_bettered(kind, speakers, count):
     assert model.log_likelihood(*tokens) == pytest.approx(best, abs=2e-3)
 
 
-def slope_matches(function, point):
-    step = 1e-5 * np.random.default_rng(0).normal(size=len(point))
-    change = (function(point + step)[0] - function(point - step)[0]) / 2
-    return function(point)[1] @ step == pytest.approx(change, rel=1e-5)
-
-
-@pytest.mark.parametrize("kind", ["tied", "auto"])
-def test_the_hand_written_gradients(monkeypatch, kind):
-    rng = np.random.default_rng(0)
-    prior = Prior(rng.normal(size=(3, 2)), spd(rng, 2, 3), spd(rng, 6))
-    batch = Batch(*draw_tokens(rng, prior, rng.poisson(1.5, (30, 3))))
-    cells = reduce(Corpus(lambda: [batch], 30, 3, 2), 0 * prior.mean)
-    found, counts = noise.estimate_noise(cells, kind, False, np.ones(2)), cells.counts.mean(0)
-    with computing():
-        speakers = evidence.pack(cells, ALONE)
-        objective = Objective(prior, found, Hyperprior(spd(rng, 6), 7.0), counts, 30)
-        assert slope_matches(lambda v: objective(v, speakers), 0.3 * rng.normal(size=len(objective.origin)))
-
-        def check(function, start, *_, **__):
-            assert slope_matches(function, 0.3 * rng.normal(size=len(start)))
-            raise StopIteration
-
-        monkeypatch.setattr(centre, "minimise", check)
-        summary = summarise(prior, counts, speakers.evidence(prior), 30)
-        with pytest.raises(StopIteration):
-            centre.fit_centre(
-                centre.Centre.near(moments.shift(cells, prior.noise)), summary, prior.mean, prior.noise
-            )
+def test_a_fit_in_many_dimensions_has_no_slope_left():
+    """Above 48 dimensions the inverse is taken in blocks. Small steps in μ0, S0 or S_k must lower the likelihood."""
+    _, tokens, _ = corpus(100, classes=10, features=5, mean_count=2)
+    model, rng = jemap.fit(*tokens, hyperprior=None), np.random.default_rng(0)
+    best = token_log_likelihood(model.prior, *tokens)
+    assert model.report.converged
+    for name in ("mean", "cov", "noise"):
+        part = getattr(model.prior, name)
+        turn = 1 + 1e-3 * rng.normal(size=part.shape[:2] if name != "cov" else len(part))
+        for scale in turn, 1 / turn:
+            moved = part * scale if name == "mean" else part * scale[..., None] * scale[..., None, :]
+            assert token_log_likelihood(model.prior._replace(**{name: moved}), *tokens) < best + 1e-3
 
 
 def test_a_large_corpus_gives_back_its_prior():
@@ -201,25 +190,22 @@ def test_wide_features_are_projected_with_little_loss():
 
 
 @pytest.mark.parametrize("mean_count", [0.5, 3])
-def test_the_factor_form_is_fitted_directly(monkeypatch, mean_count):
-    monkeypatch.setattr(fitting, "MAX_DENSE", 50)
+def test_the_factor_form_is_fitted_directly(mean_count):
     prior, tokens, unseen = corpus(400, classes=24, features=4, mean_count=mean_count, form="factor", rank=6)
-    model = jemap.fit(*tokens)
+    model = fit_with(tokens, max_dense=50)
     truth, found, classical = (
         m.log_likelihood(*unseen) for m in (true_model(prior), model, jemap.fit(*tokens, structure="map"))
     )
     assert model.prior.cov is None and model.report.converged
     assert found - classical > 0.75 * (truth - classical)
     with pytest.raises(JemapError, match="factor form"):
-        jemap.fit(*tokens, hyperprior=None)
+        fit_with(tokens, max_dense=50, hyperprior=None)
 
 
 @pytest.mark.parametrize(("form", "is_dense"), [("eigenvoices", False), ("full rank", True)])
-def test_held_out_speakers_choose_between_dense_and_factor(monkeypatch, form, is_dense):
-    monkeypatch.setattr(fitting, "DENSE_IS_CHEAP", 0)
-    monkeypatch.setattr(fitting.factor, "RANKS", (2, 3, 4))
+def test_held_out_speakers_choose_between_dense_and_factor(form, is_dense):
     _, tokens, _ = corpus(500, classes=6, features=3, form="eigenvoices", rank=18 if is_dense else 2)
-    assert (jemap.fit(*tokens).prior.cov is not None) == is_dense
+    assert (fit_with(tokens, dense_is_cheap=0, ranks=(2, 3, 4)).prior.cov is not None) == is_dense
 
 
 def test_the_baselines_have_their_structure():
@@ -233,13 +219,13 @@ def test_the_baselines_have_their_structure():
 
 
 @pytest.mark.parametrize("mean_count", [0.3, 3])
-def test_mini_batches_gain_most_of_what_full_passes_do(monkeypatch, mean_count):
+def test_mini_batches_gain_most_of_what_full_passes_do(mean_count):
     _, tokens, unseen = corpus(6000, classes=6, features=3, mean_count=mean_count)
     full = jemap.fit(*tokens).log_likelihood(*unseen)
-    monkeypatch.setattr(dense, "FULL_PASS_FLOPS", 0)
-    monkeypatch.setattr(dense, "PILOT_SPEAKERS", 600)
     stages = []
-    batched = jemap.fit(*tokens, progress=stages.append).log_likelihood(*unseen)
+    batched = fit_with(tokens, full_pass_flops=0, pilot_speakers=600, progress=stages.append).log_likelihood(
+        *unseen
+    )
     assert any("mini-batches" in stage for stage in stages)
     pilot = jemap.fit(*(part[tokens[2] < 600] for part in tokens)).log_likelihood(*unseen)
     assert batched - pilot > 0.85 * (full - pilot) > 0
@@ -318,10 +304,11 @@ def test_wide_features_with_one_token_a_class():
 
 
 def test_the_optimiser_backs_off_from_a_singular_matrix():
-    def objective(point):
-        lower = np.linalg.cholesky(np.diag(1 + point))  # fails below −1, where the first step lands
-        return 10 * point.sum() - 2 * np.log(lower.diagonal()).sum(), 10 - 1 / (1 + point)
+    def objective(point):  # NaN below −1, where the first step lands
+        return 10 * point.sum() - 2 * jnp.log(jnp.linalg.cholesky(jnp.diag(1 + point)).diagonal()).sum()
 
-    with computing():
-        found = minimise(objective, np.zeros(2), 1e-12, 100)
+    with jax.enable_x64(True):
+        found = jax.tree.map(np.asarray, minimise(objective, jnp.zeros(2), 1e-12, 100))
+        hopeless = minimise(objective, jnp.full(2, -2.0), 1e-12, 100)
+        assert not hopeless.converged and not np.isfinite(hopeless.value)
     assert found.converged and found.point == pytest.approx([-0.9, -0.9], abs=1e-5)

@@ -1,14 +1,15 @@
 import tracemalloc
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from corpus import CLASSES, FEATURES, assert_same, contents, model, one_hot, probabilities, sample, tally
-from oracle import assert_posterior, condition, draw_tokens
+from oracle import assert_posterior, condition, draw_sums, draw_tokens
 
 import jemap
 from jemap import JemapError
-from jemap.adaptation.belief import belief_after, gains
+from jemap.core.kalman import initial_belief
 
 FORMS = ["dense", "singular", "factor", "eigenvoices"]
 
@@ -83,9 +84,6 @@ def test_it_asks_for_the_class_that_most_reduces_uncertainty(form):
     for _ in range(6):
         blocks = condition(prior, counts + np.eye(5, 4), np.zeros((5, 4, 3)))[1]
         left = np.einsum("kij,pkji->p", np.linalg.inv(prior.noise), blocks)
-        np.testing.assert_allclose(
-            gains(belief_after(prior, counts, 0 * prior.mean), prior.noise), left[4] - left[:4]
-        )
         assert live.ask() == CLASSES[left.argmin()]
         live.observe(prior.mean[0], live.ask())
         counts[left.argmin()] += 1
@@ -133,3 +131,21 @@ def test_a_failed_step_changes_nothing(call, message):
         call(live)
     assert_same(live.profiles, model().adapt(*sample()))
     assert_current(live)
+
+
+@pytest.mark.parametrize("form", ["dense", "factor"])
+def test_the_same_steps_run_for_many_speakers_under_vmap(form):
+    rng, prior = np.random.default_rng(0), model(form).prior
+    counts = rng.poisson(1.5, (6, 4)).astype(float)
+    sums = draw_sums(rng, prior, counts)
+
+    def steps(prior, counts, sums):
+        belief = jax.lax.fori_loop(
+            0, 4, lambda k, belief: belief.hear(prior.noise, k, counts[k], sums[k]), initial_belief(prior)
+        )
+        return belief.means, belief.variances
+
+    with jax.enable_x64(True):
+        assert_posterior(
+            prior, jax.jit(jax.vmap(steps, (None, 0, 0)))(prior, counts, sums), condition(prior, counts, sums)
+        )

@@ -14,7 +14,6 @@ from oracle import token_log_likelihood
 import jemap
 from jemap import JemapError
 from jemap.evaluation.sample import as_sample
-from jemap.ledger import spill
 from jemap.training import fit_batches
 
 FORMANTS = ["f0", "f1", "f2", "f3"]
@@ -44,8 +43,7 @@ def test_a_fit_remembers_its_columns_and_adapts():
     assert np.mean(adapted != test.label) < 0.75 * np.mean(found.predict(test) != test.label)
 
 
-def test_a_fit_from_disk_in_another_order_equals_one_from_memory(monkeypatch):
-    monkeypatch.setattr(spill, "MEMORY", 10_000)
+def test_a_fit_from_a_stream_in_another_order_equals_one_from_memory():
     parts = [vowels()[::-1][start : start + 333] for start in range(0, 1520, 333)]
     batches = (fitted().tokens(part, part.label, part.speaker) for part in parts)
     streamed = fit_batches(lambda: batches, fitted().columns, scale="log", structure="shift")

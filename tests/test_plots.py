@@ -10,7 +10,7 @@ import jemap
 from jemap import JemapError, plots
 from jemap.cli.app import app
 from jemap.evaluation import Evaluation, metrics
-from jemap.tokens import Columns
+from jemap.tables.tokens import Columns
 
 matplotlib.use("agg")
 

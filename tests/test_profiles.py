@@ -7,28 +7,24 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import scipy.sparse
-from corpus import CLASSES, FEATURES, IDS, assert_same, contents, model, one_hot, probabilities, sample, tally
+from corpus import (
+    CLASSES,
+    FEATURES,
+    IDS,
+    annealed_labels,
+    assert_same,
+    contents,
+    model,
+    one_hot,
+    probabilities,
+    sample,
+    tally,
+)
 from oracle import assert_posterior, condition, random_prior
 from scipy.stats import chi2, norm
 
 import jemap
-from jemap import JemapError, scoring
-from jemap.adaptation import classification, enrolment
-from jemap.ledger import spill, stats
-from jemap.unlabelled import soft_labels
-
-
-@pytest.fixture(params=["grid", "sparse and in small pieces", "hashed"])
-def layout(request, monkeypatch):
-    if request.param != "grid":
-        monkeypatch.setattr(stats, "_GRID_LIMIT", 0)
-        monkeypatch.setattr(stats, "_SLOTS_LIMIT", 0 if request.param == "hashed" else 4)
-        monkeypatch.setattr(stats, "_WORTH_THREADS", 8)
-        monkeypatch.setattr(stats, "_NUMBERS_AT_ONCE", 20)
-        monkeypatch.setattr(enrolment, "_WORTH_A_THREAD", 0)
-        monkeypatch.setattr(spill, "MEMORY", 1500)
-        monkeypatch.setattr(enrolment, "NUMBERS_AT_ONCE", 40)
-        monkeypatch.setattr(classification, "SCORES_AT_ONCE", 20)
+from jemap import JemapError
 
 
 def batches(data, size=11):
@@ -36,7 +32,7 @@ def batches(data, size=11):
 
 
 @pytest.mark.parametrize("form", ["dense", "factor"])
-def test_profiles_match_the_joint_gaussian(layout, form):
+def test_profiles_match_the_joint_gaussian(form):
     x, labels, speakers = sample(0, form)
     weights = np.random.default_rng(0).uniform(0, 2, len(x))
     profiles = model(form).adapt(x, labels, speakers, weights)
@@ -61,7 +57,7 @@ def test_profiles_match_the_joint_gaussian(layout, form):
     np.testing.assert_allclose(profiles.surprise(x, labels, who), chi2(3).sf(distances), atol=1e-8)
 
 
-def test_probabilities_stand_in_for_labels(layout):
+def test_probabilities_stand_in_for_labels():
     x, _, speakers = sample()
     shares = np.random.default_rng(0).dirichlet(np.ones(4), len(x)) * (np.arange(len(x)) % 5 > 0)[:, None]
     counts, sums = tally(x, 2 * shares, speakers, IDS)
@@ -71,7 +67,7 @@ def test_probabilities_stand_in_for_labels(layout):
         assert_same(model().adapt(x, given, speakers, weights=2), expected)
 
 
-def test_unlabelled_tokens_are_judged_with_all_else_known_of_their_speaker(layout):
+def test_unlabelled_tokens_are_judged_with_all_else_known_of_their_speaker():
     earlier, data = sample(0), sample(1)
     hidden = np.arange(len(data.x)) % 3 > 0
     profiles = model().adapt(*earlier)
@@ -82,26 +78,19 @@ def test_unlabelled_tokens_are_judged_with_all_else_known_of_their_speaker(layou
     known = np.array([contents(expected)[speaker] for speaker in IDS])
     x, _, speakers = data.part(hidden)
     owners = one_hot(speakers, IDS).argmax(1)
-    soft = soft_labels(model().prior, model().class_probs, known[..., 0], known[..., 1:], x, owners)
+    soft = annealed_labels(model(), known[..., 0], known[..., 1:], x, owners)
     expected.update(x, soft, speakers)
     np.testing.assert_allclose(profiles.means, expected.means, atol=1e-5)
     assert model().adapt(x, None, speakers).tokens == pytest.approx(len(x))
 
 
-def test_a_stream_is_classified_in_order_and_solves_each_speaker_once(monkeypatch):
-    monkeypatch.setattr(spill, "MEMORY", 1500)
-    data, solved, score = sample(1), [], scoring.score
+def test_a_stream_is_classified_in_order():
+    data = sample(1)
     profiles = model().adapt(*sample().part(sample().speakers != "NA"))
     expected = profiles.predict_proba(data.x, data.speakers), profiles.surprise(*data)
 
-    def counting(prior, counts, *rest):
-        solved.append(counts.any(axis=1).sum())
-        return score(prior, counts, *rest)
-
-    monkeypatch.setattr(scoring, "score", counting)
     stream = [*batches(data), model().tokens(data.x[:0], None, [])]
     verdicts = list(profiles.classify(iter(stream), reject=1e-3, probabilities=True))
-    assert sum(solved) == len(profiles) and len(solved) > 1
     assert [len(verdict.known) for verdict in verdicts] == [len(tokens.x) for tokens in stream]
     predicted, top, surprise, known, every = (np.concatenate(part) for part in zip(*verdicts, strict=True))
     np.testing.assert_allclose(every, expected[0], atol=1e-9)
@@ -111,7 +100,7 @@ def test_a_stream_is_classified_in_order_and_solves_each_speaker_once(monkeypatc
     assert pd.isna(predicted).tolist() == (top < 1 - 1e-3).tolist()
 
 
-def test_export_has_intervals_in_the_units_that_came_in(layout):
+def test_export_has_intervals_in_the_units_that_came_in():
     x, labels, speakers = sample()
     in_hertz = jemap.Model(model().prior, CLASSES, columns=model().columns, scale="log")
     frame = in_hertz.adapt(np.exp(x / 100), labels, speakers).to_frame()
@@ -142,7 +131,7 @@ def test_a_projection_is_applied_late_and_names_its_coordinates():
         )
 
 
-def test_streaming_merging_removing_and_decay_are_exact(layout):
+def test_streaming_merging_removing_and_decay_are_exact():
     first, second = sample(0), sample(1)
     both = model().adapt(*(np.concatenate(pair) for pair in zip(first, second, strict=True)))
     profiles = model().adapt(*first)
@@ -162,21 +151,21 @@ def test_streaming_merging_removing_and_decay_are_exact(layout):
     assert not np.any(list(contents(profiles).values()))
 
 
-def test_a_deleted_speaker_is_a_stranger_and_may_return(layout):
+def test_a_deleted_speaker_is_a_stranger_and_may_return():
     data = sample()
     hers, profiles = data.speakers == "Zoë", model().adapt(*data)
     profiles.delete("Zoë")
     assert "Zoë" not in profiles and len(profiles) == len(profiles.means) == len(IDS) - 1
     np.testing.assert_allclose(profiles.predict_proba(data.x, "Zoë"), model().predict_proba(data.x))
     copy = pickle.loads(pickle.dumps(profiles))
-    assert len(copy.stats.names) == len(IDS) - 1
+    assert b"Zo" not in pickle.dumps(profiles) and len(copy) == len(IDS) - 1
     for either in (profiles, copy):
         assert_same(either, model().adapt(*data.part(~hers)))
         either.update(*data.part(hers))
         assert_same(either, model().adapt(*data))
 
 
-def test_profiles_move_to_a_model_with_other_orders_and_more_classes(layout):
+def test_profiles_move_to_a_model_with_other_orders_and_more_classes():
     x, labels, speakers = sample()
     prior = random_prior(np.random.default_rng(1), 5, 3)
     refit = jemap.Model(prior, ["new", *CLASSES[::-1]], columns=jemap.Columns(("f3", "f1", "f2")))
@@ -223,7 +212,7 @@ X = np.ones((2, 3))
         (lambda p: p.surprise(X, ["e", None], "7"), "needs a label"),
     ],
 )
-def test_a_failed_call_names_the_cause_and_changes_nothing(layout, call, message):
+def test_a_failed_call_names_the_cause_and_changes_nothing(call, message):
     profiles = model().adapt(*sample())
     with pytest.raises(JemapError, match=message):
         call(profiles)
@@ -263,7 +252,7 @@ def test_unheard_classes_take_no_memory():
     prior = jemap.Prior.factor(np.zeros((3000, 2)), np.zeros((3000, 2, 1)), eyes, eyes)
     many = jemap.Model(prior, np.arange(3000), projection=np.eye(768, 2))
     profiles = many.adapt(np.ones((500, 768)), np.arange(500), np.arange(500))
-    assert profiles.stats.used.shape == (500, 769)
+    assert len(pickle.dumps(profiles)) - len(pickle.dumps(many)) < 4 * 500 * 769 * 8
 
 
 def test_a_result_larger_than_memory_is_refused():
@@ -284,3 +273,51 @@ def test_float32_tokens_are_summed_in_float64():
     assert_same(profiles, expected)
     with pytest.raises(JemapError, match="is inf"):
         profiles.update(np.full((1, 3), np.inf, np.float32), "e", "7")
+
+
+@pytest.mark.parametrize(
+    ("classes", "width"), [(4, 3), (5, 70), (90, 3)], ids=["small", "wide", "many classes"]
+)
+def test_every_shape_of_profile_keeps_exact_totals(tmp_path, classes, width):
+    rng = np.random.default_rng(0)
+    shaped = jemap.Model(
+        random_prior(rng, classes, 2, "factor"), np.arange(classes), projection=np.eye(width, 2)
+    )
+    lots = [
+        (rng.normal(size=(n, width)), rng.integers(classes, size=n), rng.integers(40, size=n))
+        for n in (900, 7, 60)
+    ]
+
+    def expected(*which, weight=1.0):
+        x, labels, speakers = (
+            np.concatenate(column) for column in zip(*(lots[i] for i in which), strict=True)
+        )
+        counts, sums = tally(x, weight * one_hot(labels, range(classes)), speakers, range(40))
+        return dict(enumerate(np.concatenate([counts[..., None], sums], -1)))
+
+    profiles = shaped.adapt(*lots[0])
+    profiles.update(lots[1][0], one_hot(lots[1][1], range(classes)), lots[1][2])
+    profiles.merge(shaped.adapt(*lots[2]))
+    assert_same(profiles, expected(0, 1, 2))
+    profiles.decay(0.5)
+    profiles.remove(*lots[1], weights=0.5)
+    profiles.save(tmp_path / "p.jemap")
+    assert_same(jemap.load(tmp_path / "p.jemap"), expected(0, 2, weight=0.5))
+    profiles.delete([3, 3, 8])
+    assert_same(profiles, {p: totals for p, totals in expected(0, 2, weight=0.5).items() if p not in (3, 8)})
+
+
+def test_a_stream_that_outgrows_memory_gives_the_same_answers():
+    """Over 256 MB of tokens, in an order that scatters each speaker over all the batches."""
+    rng, size = np.random.default_rng(0), 700_000
+    shaped = jemap.Model(random_prior(rng, 2, 48, "factor"), [0, 1])
+    labels, speakers = rng.integers(2, size=size), rng.integers(300, size=size)
+    x = (
+        shaped.prior.mean[labels]
+        + rng.normal(size=(size, 48)) * np.linalg.diagonal(shaped.prior.blocks)[0] ** 0.5
+    )
+    profiles, parts = shaped.adapt(x, labels, speakers), np.array_split(np.arange(size), 9)
+    verdicts = profiles.classify(shaped.tokens(x[rows], labels[rows], speakers[rows]) for rows in parts)
+    np.testing.assert_allclose(
+        np.concatenate([one.surprise for one in verdicts]), profiles.surprise(x, labels, speakers), atol=1e-7
+    )

@@ -1,39 +1,159 @@
+"""The two scoring rules, against SciPy's densities and the formulas of docs/model.md."""
+
+import pickle
+
 import numpy as np
 import pytest
-from oracle import condition, draw_sums, random_prior
-from scipy.stats import multivariate_normal
+from corpus import annealed_labels, gaussian_log_densities, log_densities, tally
+from oracle import condition, draw_sums, draw_tokens, random_prior
+from scipy.special import softmax
 
-from jemap import scoring
-from jemap.errors import JemapError
-from jemap.scores import gaussian_scores, probabilities
+import jemap
+from jemap import JemapError
+
+LEVELS = np.array([0, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 2, 4, 16])
+
+
+def table_log_densities(prior, counts, sums, x, owners):
+    classes = counts.shape[1]
+    variances = np.empty((*sums.shape, sums.shape[-1]))
+    for p, n in enumerate(counts):
+        level = LEVELS[np.abs(np.mean(n / (n + 1)) - 1e-9 - LEVELS / (LEVELS + 1)).argmin()]
+        others = condition(prior, level * (1 - np.eye(classes)), np.zeros((classes, *prior.mean.shape)))[1]
+        left = others[np.diag_indices(classes)]
+        variances[p] = np.linalg.inv(np.linalg.inv(left) + n[:, None, None] * np.linalg.inv(prior.noise))
+    return gaussian_log_densities(condition(prior, counts, sums)[0], variances + prior.noise, x, owners)
+
+
+RULES = {"exact": log_densities, "table": table_log_densities}
+
+
+def crowd(form, scoring, speakers=20):
+    """A model, and tokens of speakers who range from silent to talkative."""
+    rng = np.random.default_rng(0)
+    prior = random_prior(rng, 5, 2, form)
+    counts = rng.poisson(10 ** rng.uniform(-1.5, 1.3, (speakers, 1)), (speakers, 5))
+    return jemap.Model(prior, range(5), [1, 2, 3, 2, 1], scoring=scoring), *draw_tokens(rng, prior, counts)
 
 
 @pytest.mark.parametrize("form", ["dense", "factor"])
-@pytest.mark.parametrize("equal", [False, True])
-def test_each_token_is_scored_by_its_own_speaker(monkeypatch, form, equal):
-    monkeypatch.setattr(scoring, "VARIANCE_BYTES", 8 * 5 * 4 * 7)
+@pytest.mark.parametrize("scoring", RULES)
+def test_each_token_is_scored_by_its_own_speaker_in_a_batch_and_live(form, scoring):
+    model, x, labels, speakers = crowd(form, scoring)
+    profiles, stats = model.adapt(x, labels, speakers), tally(x, np.eye(5)[labels], speakers, range(20))
+    whose = np.random.default_rng(1).integers(20, size=len(x))
+    expected = softmax(RULES[scoring](model.prior, *stats, x, whose) + np.log(model.class_probs), axis=1)
+    np.testing.assert_allclose(profiles.predict_proba(x, whose), expected, atol=1e-6)
+    live = [
+        profiles.live(int(speaker)).predict_proba(token)
+        for token, speaker in zip(x[:40], whose, strict=False)
+    ]
+    np.testing.assert_allclose(live, expected[:40], atol=1e-6)
+
+
+@pytest.mark.parametrize("form", ["dense", "factor"])
+@pytest.mark.parametrize("scoring", RULES)
+def test_unlabelled_tokens_follow_the_annealed_rounds(form, scoring):
+    model, x, _, speakers = crowd(form, scoring)
+    shares = annealed_labels(model, np.zeros((20, 5)), np.zeros((20, 5, 2)), x, speakers, RULES[scoring])
+    found, expected = model.adapt(x, None, speakers), model.adapt(x, shares, speakers)
+    np.testing.assert_allclose(found.counts, expected.counts, atol=1e-4)
+    np.testing.assert_allclose(
+        found.predict_proba(x, speakers), expected.predict_proba(x, speakers), atol=1e-4
+    )
+
+
+def test_unlabelled_tokens_are_summed_before_the_projection():
+    model, x, _, speakers = crowd("dense", "table")
+    wide = np.column_stack([x, np.arange(len(x))])
+    projected = jemap.Model(
+        model.prior, range(5), model.class_probs, projection=np.eye(3, 2), scoring="table"
+    )
+    profiles = projected.adapt(wide, None, speakers)
+    np.testing.assert_allclose(profiles.means, model.adapt(x, None, speakers).means, rtol=1e-6)
+    # Under a prior with no opinion, a mean is a sum over a count.
+    vague = jemap.Prior.factor(
+        np.zeros((5, 1)), np.zeros((5, 1, 0)), np.full((5, 1, 1), 1e12), np.ones((5, 1, 1))
+    )
+    last = profiles.with_model(jemap.Model(vague, range(5), projection=np.eye(3)[:, 2:]))
+    assert (last.means[..., 0] * last.counts).sum() == pytest.approx(wide[:, 2].sum())
+
+
+@pytest.mark.parametrize("level", [0, 0.25, 2])
+def test_the_table_is_exact_for_equal_counts_at_a_level(level):
+    exact, x, _, _ = crowd("dense", "exact")
+    table = jemap.Model(exact.prior, range(5), exact.class_probs, scoring="table")
+    found, expected = (
+        model.adapt(x[:5], range(5), "a", level).predict_proba(x, "a") for model in (table, exact)
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("form", ["dense", "factor"])
+@pytest.mark.parametrize("scoring", RULES)
+@pytest.mark.parametrize("labelled", [True, False])
+def test_an_answer_does_not_depend_on_who_else_is_in_the_batch(form, scoring, labelled):
+    model, x, labels, speakers = crowd(form, scoring, speakers=1500)
+
+    def answers(rows):
+        return model.adapt(x[rows], labels[rows] if labelled else None, speakers[rows]).predict_proba(
+            x[rows], speakers[rows]
+        )
+
+    together = answers(slice(None))
+    for speaker in np.unique(speakers)[::200]:
+        np.testing.assert_allclose(answers(speakers == speaker), together[speakers == speaker], atol=1e-6)
+
+
+def test_one_speaker_may_have_more_tokens_than_a_chunk_holds():
+    model, x, _, speakers = crowd("dense", "table")
+    theirs = x[speakers == np.bincount(speakers).argmax()]
+    many = np.tile(theirs, (repeats := 300_000 // len(theirs), 1))
+    profiles = model.adapt(np.vstack([x, many]), None, np.append(speakers, np.full(len(many), -1)))
+    weighted = model.adapt(theirs, None, -1, repeats)
+    np.testing.assert_allclose(profiles.counts[-1], weighted.counts[0], rtol=1e-5)
+    np.testing.assert_allclose(
+        profiles.predict_proba(many, -1)[-len(theirs) :], weighted.predict_proba(theirs, -1), atol=1e-5
+    )
+
+
+def test_a_speaker_who_needs_a_careful_solver_is_classified_with_the_rest():
     rng = np.random.default_rng(0)
-    prior = random_prior(rng, 5, 2, form)
-    counts = np.full((20, 5), 2.0) if equal else rng.poisson(1, (20, 5)).astype(float)
-    sums = draw_sums(rng, prior, counts)
-    owners = rng.permutation(np.repeat(np.arange(20), rng.integers(0, 3, 20) * rng.integers(1, 30, 20)))
-    x = prior.mean[0] * rng.normal(size=(len(owners), 2))
-    found = scoring.score(prior, counts, sums, x, owners)
-    means, variances, _ = condition(prior, counts, sums)
-    for speaker in np.unique(owners):
-        own, spread = owners == speaker, prior.noise + variances[speaker]
-        expected = np.column_stack(
-            [multivariate_normal(*p).logpdf(x[own]) for p in zip(means[speaker], spread, strict=True)]
-        )
-        np.testing.assert_allclose(found.log_density[own], expected, rtol=1e-6, atol=1e-6)
-        np.testing.assert_allclose(
-            gaussian_scores(means[speaker], spread, x[own]).log_density, expected, rtol=1e-6
-        )
+    model = jemap.Model(random_prior(rng, 5, 2, "singular"), range(5), scoring="table")
+    counts = np.array([[1.0] * 5, [1e9, 1, 0.1, 2, 0.1], [2, 1, 3, 1, 1]])
+    x = (draw_sums(rng, model.prior, counts) / counts[..., None]).reshape(-1, 2)
+    labels, speakers = np.tile(np.arange(5), 3), np.repeat(np.arange(3), 5)
+    profiles = model.adapt(x, labels, speakers, counts.ravel())
+    live = [
+        profiles.live(int(speaker)).predict_proba(token) for token, speaker in zip(x, speakers, strict=True)
+    ]
+    np.testing.assert_allclose(profiles.predict_proba(x, speakers), live, atol=1e-4)
+    profiles.update(x, None, speakers)
+    np.testing.assert_allclose(profiles.counts.sum(1), counts.sum(1) + 5, rtol=1e-12, atol=1e-6)
 
 
-def test_probabilities_follow_bayes_rule_and_are_never_nan():
-    means, spread = np.array([[0.0], [2.0], [5.0]]), np.ones((3, 1, 1))
-    found = probabilities(gaussian_scores(means, spread, np.array([[1.0], [1e6]])), np.array([0.25, 0.75, 0]))
-    np.testing.assert_allclose(found, [[0.25, 0.75, 0], [0, 1, 0]])
-    with pytest.raises(JemapError, match="too far"), np.errstate(over="ignore"):
-        probabilities(gaussian_scores(means, spread, np.array([[1e200]])), np.full(3, 1 / 3))
+def test_only_the_default_fit_scores_by_the_table_and_keeps_to_it(tmp_path):
+    _, *tokens = crowd("dense", "exact")
+    model = jemap.fit(*tokens)
+    model.save(tmp_path / "model.jemap")
+    copies = (
+        jemap.load(tmp_path / "model.jemap"),
+        pickle.loads(pickle.dumps(model)),
+        model.with_class_probs("equal"),
+    )
+    assert {copy.scoring for copy in (model, *copies)} == {"table"}
+    assert (
+        jemap.fit(*tokens, hyperprior=None).scoring == jemap.Model(model.prior, range(5)).scoring == "exact"
+    )
+
+
+@pytest.mark.parametrize("scoring", RULES)
+def test_probabilities_follow_bayes_rule_and_are_never_nan(scoring):
+    def model(noise):
+        prior = jemap.Prior.dense([[0.0], [2.0], [5.0]], np.zeros((3, 3)), np.full((3, 1, 1), noise))
+        return jemap.Model(prior, range(3), [0.25, 0.75, 0], scoring=scoring)
+
+    np.testing.assert_allclose(model(1).predict_proba([[1.0], [1e6]]), [[0.25, 0.75, 0], [0, 1, 0]])
+    for call in model(1e-200).predict, lambda x: model(1e-200).adapt(x, None, "a"):
+        with pytest.raises(JemapError, match="too far"):
+            call([[1e100]])

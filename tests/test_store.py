@@ -16,7 +16,6 @@ import jemap
 from jemap import JemapError
 from jemap.io import sealed, store
 from jemap.io.atomic import replacing
-from jemap.ledger import stats
 from jemap.report import Report
 
 VERSION_1 = Path(__file__).parent / "format_1"
@@ -50,10 +49,8 @@ def test_a_model_comes_back_bit_for_bit(path, form):
         jemap.load(path, speakers=["a"])
 
 
-@pytest.mark.parametrize("grid_limit", [0, 256])
 @pytest.mark.parametrize("integers", [False, True])
-def test_profiles_come_back_whole_or_in_part(path, monkeypatch, grid_limit, integers):
-    monkeypatch.setattr(stats, "_GRID_LIMIT", grid_limit)
+def test_profiles_come_back_whole_or_in_part(path, integers):
     x, labels, speakers = sample()
     speakers = np.unique(speakers, return_inverse=True)[1] if integers else speakers
     saved = model().adapt(x, labels, speakers, weights=speakers != speakers[0])
@@ -63,7 +60,7 @@ def test_profiles_come_back_whole_or_in_part(path, monkeypatch, grid_limit, inte
     np.testing.assert_equal(contents(loaded), contents(saved))
     some = jemap.load(path, speakers=[ids[7], ids[1], -9 if integers else "nobody"])
     assert_same(some, {speaker: contents(saved)[speaker] for speaker in (ids[1], ids[7])})
-    assert store.describe(path)[1:] == (len(ids), saved.tokens, 1)
+    assert store.describe(path)[1:] == (len(ids), saved.tokens, 2)
 
 
 def test_no_speakers_are_still_profiles(path):
@@ -127,9 +124,9 @@ def test_other_files_are_refused_by_name(path, monkeypatch):
     with pytest.raises(JemapError, match=f"{path.name} is not a jemap"):
         jemap.load(path)
     with monkeypatch.context() as future:
-        future.setattr(sealed, "VERSION", 2)
+        future.setattr(sealed, "VERSION", 3)
         model().save(path)
-    with pytest.raises(JemapError, match=f"{path.name} has format version 2"):
+    with pytest.raises(JemapError, match=f"{path.name} has format version 3"):
         jemap.load(path)
 
 
@@ -212,3 +209,15 @@ def test_files_of_format_version_1_still_open():
     for speaker in profiles.speakers:
         assert speaker in jemap.load(VERSION_1 / "profiles.jemap", speakers=[speaker])
     np.testing.assert_allclose(profiles.live("Ann").means, [[1], [2.5]])
+    assert stored.scoring == profiles.model.scoring == "exact"
+
+
+def test_files_of_format_version_2_open():
+    """The same model and profiles, scored by the table."""
+    for name in ("model", "profiles"):
+        old, new = (jemap.load(VERSION_1.with_name(f"format_{n}") / f"{name}.jemap") for n in (1, 2))
+        if name == "profiles":
+            assert_same(new, old)
+            old, new = old.model, new.model
+        np.testing.assert_equal(tuple(new.prior), tuple(old.prior))
+        assert (new.scoring, new.columns, new.report) == ("table", old.columns, old.report)

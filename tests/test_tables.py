@@ -14,11 +14,11 @@ import pytest
 
 from jemap.errors import JemapError
 from jemap.io import parquet, text
-from jemap.io.costs import read_costs
+from jemap.io.cost_table import read_costs
 from jemap.io.tables import Selection, Tables
 from jemap.io.writing import write_table
+from jemap.tables.tokens import Columns
 from jemap.threads import ahead, in_parallel
-from jemap.tokens import Columns
 
 CLEAN = "speaker,label,f1,f2\n007,ə,240.5,2280\n7,E,-390,2e3\nNA,e,0.125,980\nAnn Lee,NA,700,1100.75\n"
 EXPECTED = [

@@ -1,1 +1,1 @@
-"""The work behind profiles and the live loop: enrolling, classifying, exporting and Kalman steps."""
+"""The work behind profiles: enrolling, classifying and exporting."""

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, Float, Int
 
-from jemap import arrow
-from jemap.adaptation.enrolment import SCORES_AT_ONCE, blocks, check, class_indices, describe
-from jemap.decision import Rule
-from jemap.ledger.spill import Regrouper, Shelf, order_by
-from jemap.ledger.stats import Stats
-from jemap.model import Model
-from jemap.scores import probabilities as class_posteriors
-from jemap.tokens import Soft, Tokens
+from jemap.core.decision import Costs
+from jemap.groups import Groups
+from jemap.population import Population
+from jemap.tables import arrow
+from jemap.tables.cells import Cells
+from jemap.tables.inputs import check, describe
+from jemap.tables.spill import Regrouper, Shelf
+from jemap.tables.tokens import Soft, Tokens
 
 
 class Verdicts(NamedTuple):
@@ -28,73 +29,56 @@ class Verdicts(NamedTuple):
     probabilities: Float[np.ndarray, "N C"] | None
 
 
-def classify(model: Model, stats: Stats, tokens: Tokens, rule: Rule, probabilities: bool) -> Verdicts:
+def classify(model: Population, cells: Cells, tokens: Tokens, costs: Costs, probabilities: bool) -> Verdicts:
     """The verdicts on a batch in memory."""
-    rows, x, labels = _encode(model, stats, tokens)
-    return _verdicts(model, *_judge(model, stats, rule, probabilities, rows, x, labels))
+    return _verdicts(model, *_judge(model, cells, costs, probabilities, *_encode(model, cells, tokens)))
 
 
 def classify_batches(
-    model: Model, stats: Stats, batches: Iterable[Tokens], rule: Rule, probabilities: bool
+    model: Population, cells: Cells, batches: Iterable[Tokens], costs: Costs, probabilities: bool
 ) -> Iterator[Verdicts]:
     """The verdicts on each batch. A speaker's tokens may be anywhere, so all are read first."""
-    known = len(stats.names)
+    known = len(cells.names)
     with closing(Shelf()) as shelf:
         regrouper = Regrouper(shelf)
         for index, tokens in enumerate(batches):
-            rows, x, labels = _encode(model, stats, tokens)
+            rows, x, labels = _encode(model, cells, tokens)
             # Unknown speakers all get the prior, but as one speaker they might not fit in memory.
             regrouper.add(np.where(rows < 0, known + index, rows), x, labels)
         for rows, x, labels in regrouper.groups():
             rows[rows >= known] = -1
-            regrouper.answer(*_judge(model, stats, rule, probabilities, rows, x, labels))
+            regrouper.answer(*_judge(model, cells, costs, probabilities, rows, x, labels))
         for answers in regrouper.answers():
             yield _verdicts(model, *answers)
 
 
-def _encode(model: Model, stats: Stats, tokens: Tokens) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _encode(model: Population, cells: Cells, tokens: Tokens) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     check(tokens)
     x = model.project(model.rescale(tokens.x, describe(tokens)))
-    hard = not (tokens.labels is None or isinstance(tokens.labels, Soft))
-    labels = class_indices(model, tokens.labels if hard else pa.nulls(len(x)))
-    return stats.find(tokens.speakers), x, labels.astype(np.int32)
+    labels = model.class_indices(None if isinstance(tokens.labels, Soft) else tokens.labels, len(x))
+    return cells.find(tokens.speakers), x, labels.astype(np.int32, copy=False)
 
 
 def _judge(
-    model: Model,
-    stats: Stats,
-    rule: Rule,
+    model: Population,
+    cells: Cells,
+    costs: Costs,
     keep_probabilities: bool,
     rows: Int[np.ndarray, " N"],
     x: Float[np.ndarray, "N D"],
     labels: Int[np.ndarray, " N"],
 ) -> list[np.ndarray]:
     """Decisions, top probabilities, squared distances from the labels' means, known, all probabilities."""
-    from jemap.scoring import score
+    from jemap.jobs import tokens as jobs  # which imports JAX
 
-    decisions, top, distance = np.empty(len(x), np.int32), np.empty(len(x)), np.full(len(x), np.nan)
-    kept = np.empty((len(x), stats.classes if keep_probabilities else 0))
-    for mine, speakers, owners in _portions(model, rows):
-        scores = score(model.prior, *stats.dense(speakers, model.projection), x.take(mine, 0), owners)
-        probabilities = class_posteriors(scores, model.class_probs)
-        decisions[mine] = rule(probabilities)
-        top[mine] = probabilities[np.arange(len(mine)), probabilities.argmax(axis=1)]
-        labelled = np.flatnonzero(labels[mine] >= 0)
-        distance[mine[labelled]] = scores.distance[labelled, labels[mine[labelled]]]
-        if keep_probabilities:
-            kept[mine] = probabilities
-    return [decisions, top, distance, rows >= 0, kept]
+    known = jobs.Known(cells.counts, partial(cells.stats, projection=model.projection))
+    *judged, kept = jobs.classify(
+        model.classifier, known, Groups.of(rows), x, labels, costs, keep_probabilities
+    )
+    return [*judged, rows >= 0, kept]
 
 
-def _portions(model: Model, rows: Int[np.ndarray, " N"]) -> Iterator[tuple[np.ndarray, ...]]:
-    """Some tokens, their speakers, and whose each is. Only a speaker of very many tokens comes twice."""
-    order, step = order_by(rows), max(1, SCORES_AT_ONCE // len(model.classes))
-    for block, speakers, owners in blocks(model, rows[order]):
-        for start in range(0, len(owners), step):
-            yield order[block][start : start + step], speakers, owners[start : start + step]
-
-
-def _verdicts(model: Model, *answers: np.ndarray) -> Verdicts:
+def _verdicts(model: Population, *answers: np.ndarray) -> Verdicts:
     decisions, top, surprise, known, kept = answers
     if not np.isnan(surprise).all():
         from scipy.special import chdtrc

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
 
-from jemap import arrow
 from jemap.errors import JemapError
-from jemap.model import Model
+from jemap.population import Population
+from jemap.tables import arrow
 
 _HALF_WIDTH = NormalDist().inv_cdf(0.95)  # of a 90% interval, in standard deviations
 
 
-def schema(model: Model, speaker_type: pa.DataType) -> pa.Schema:
+def schema(model: Population, speaker_type: pa.DataType) -> pa.Schema:
     numbers = [f"{name}{end}" for name in model.coordinates for end in ("", "_low", "_high")]
     name, uses = Counter(["speaker", "label", "count", *numbers]).most_common(1)[0]
     if uses > 1:
@@ -24,7 +24,7 @@ def schema(model: Model, speaker_type: pa.DataType) -> pa.Schema:
 
 
 def rows(
-    model: Model,
+    model: Population,
     speakers: pa.Array,
     counts: Float[np.ndarray, "P C"],
     means: Float[np.ndarray, "P C D"],

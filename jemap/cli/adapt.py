@@ -13,12 +13,12 @@ import typer
 from jemap.cli import options
 from jemap.cli.console import say, working
 from jemap.cli.inputs import Kaldi, load_profiles, open_inputs, own_batches
-from jemap.cli.machines import joined
 from jemap.cli.outputs import Kind, check_output, save_profiles, write_means
+from jemap.cli.process import joined
 from jemap.errors import JemapError
 
 if TYPE_CHECKING:
-    from jemap.tokens import Tokens
+    from jemap.tables.tokens import Tokens
 
 
 def adapt(

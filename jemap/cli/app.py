@@ -9,11 +9,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from jemap import __version__
 from jemap.cli.adapt import adapt
-from jemap.cli.cache import use_compilation_cache
 from jemap.cli.classify import classify
 from jemap.cli.console import say
 from jemap.cli.demo import demo
+from jemap.cli.environment import set_up_jax
 from jemap.cli.evaluate import evaluate
 from jemap.cli.export import export
 from jemap.cli.fit import fit
@@ -37,9 +38,7 @@ app = typer.Typer(
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"jemap {version('jemap')}")
+        print(f"jemap {__version__}")
         raise typer.Exit
 
 
@@ -99,7 +98,7 @@ def main() -> None:
     """Run the command line."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # unwinding removes half-written files
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    use_compilation_cache()
+    set_up_jax()
     try:
         app(prog_name="jemap")
     except SystemExit as ending:

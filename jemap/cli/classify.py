@@ -46,8 +46,8 @@ def classify(
     Writes a row for each row read, in order. Where a token has a label, `surprise` is the chance that a
     token of its speaker and class lies farther out, so small values mark outliers.
     """
-    from jemap.io.costs import read_costs
-    from jemap.io.verdicts import VerdictTable
+    from jemap.cli.verdicts import VerdictTable
+    from jemap.io.cost_table import read_costs
 
     if costs and reject is not None:
         raise JemapError("give --costs or --reject, not both; a table of costs can have a row 'undecidable'")

@@ -8,8 +8,8 @@ import typer
 from jemap.cli import options
 from jemap.cli.console import counted, say, working
 from jemap.cli.inputs import Kaldi, open_inputs, own_batches
-from jemap.cli.machines import joined
 from jemap.cli.outputs import check_output
+from jemap.cli.process import joined
 
 
 def fit(

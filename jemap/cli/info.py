@@ -15,8 +15,10 @@ def info(
     import json
 
     from jemap.io.store import describe
+    from jemap.model import Model
 
-    model, speakers, tokens, version = describe(stored)
+    record, speakers, tokens, version = describe(stored)
+    model = Model(*record)
     loadings, report = model.prior.loadings, model.report._asdict() if model.report else {}
     facts = {
         "holds": "model" if speakers is None else "profiles",
@@ -28,6 +30,7 @@ def info(
         "speaker_columns": list(model.columns.speaker) or None,
         "label_column": model.columns.label,
         "prior": "dense" if loadings is None else f"factor, rank {loadings.shape[2]}",
+        "scoring": model.scoring,
         **{f"fit_{name}": value for name, value in report.items()},
         "format_version": version,
     }

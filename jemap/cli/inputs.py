@@ -14,12 +14,12 @@ from jemap.errors import JemapError
 from jemap.io.paths import is_kaldi
 
 if TYPE_CHECKING:
-    from jemap.io.source import Rows, Source
+    from jemap.distributed import Team
+    from jemap.io.source import Excerpt, Source
     from jemap.io.tables import Labels
     from jemap.model import Model
     from jemap.profiles import Profiles
-    from jemap.team import Team
-    from jemap.tokens import Tokens
+    from jemap.tables.tokens import Tokens
 
 
 class Kaldi(NamedTuple):
@@ -89,7 +89,7 @@ def open_inputs(
     return source
 
 
-def rows(source: Source, may_be_empty: bool = False) -> Iterator[Rows]:
+def rows(source: Source, may_be_empty: bool = False) -> Iterator[Excerpt]:
     """Read the source with a progress bar, and say at the end what could not be used."""
     with working("Reading") as step:
         for batch in source.rows():
@@ -127,7 +127,7 @@ def gather(source: Source) -> Tokens:
     import numpy as np
     import pyarrow as pa
 
-    from jemap.tokens import Tokens
+    from jemap.tables.tokens import Tokens
 
     def joined(parts: Sequence[pa.Array]) -> pa.Array:
         alike = len({part.type for part in parts}) == 1
@@ -139,7 +139,7 @@ def gather(source: Source) -> Tokens:
 
 def load_profiles(path: Path) -> Profiles:
     """The profiles in a file. A bare model gives profiles of nobody."""
-    from jemap.io.store import load
+    from jemap.model import load
     from jemap.profiles import Profiles
 
     try:

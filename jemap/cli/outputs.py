@@ -63,9 +63,9 @@ def _kind_of(path: Path) -> Kind:
 
 def check_not_tokens(path: Path | None, model: Model) -> None:
     """Refuse to put results in place of measurements: a table with the features that no command wrote."""
-    from jemap.inputs import source_columns
     from jemap.io.columns import key
     from jemap.io.tables import open_table
+    from jemap.tables.inputs import source_columns
 
     try:
         names = open_table(path).names if path and path.is_file() and path.suffix != ".ark" else []
@@ -104,8 +104,8 @@ def write_means(profiles: Profiles, path: Path) -> None:
 
 def save_profiles(profiles: Profiles, path: Path, sources: Iterable[Path]) -> None:
     """Profiles at `path` that are not among the `sources` are replaced only if no speaker is lost."""
+    from jemap.distributed import current
     from jemap.io.store import describe
-    from jemap.team import current
 
     team = current()
     old = team.own(path)
@@ -124,11 +124,13 @@ def save_profiles(profiles: Profiles, path: Path, sources: Iterable[Path]) -> No
 def _check_none_lost(profiles: Profiles, old: Path | None) -> None:
     import numpy as np
 
+    from jemap.distributed import current
     from jemap.io.store import fingerprints
-    from jemap.team import current
+    from jemap.tables import names
 
-    kept = current().gather(profiles.stats.names.fingerprints(profiles.stats.rows), "comparing speakers")
-    if old and (lost := np.isin(fingerprints(old), np.concatenate(kept), invert=True).sum()):
+    own = names.fingerprints(profiles.cells.names.keys[profiles.cells.rows])
+    (kept,) = current().send(None, [own], "comparing speakers")
+    if old and (lost := np.isin(fingerprints(old), kept, invert=True).sum()):
         raise JemapError(
             f"{old} holds {counted(lost, 'other speaker')}, whom -o would erase. To add to it, "
             f"give {old} as the first argument; to start afresh, delete it or use another name"

@@ -81,7 +81,8 @@ def _stored(
     classes: tuple[str, ...],
 ) -> Figure:
     from jemap import plots
-    from jemap.io.store import describe, load
+    from jemap.io.store import describe
+    from jemap.model import Model, load
 
     header = describe(file)
     if not header.speakers:
@@ -89,19 +90,19 @@ def _stored(
             raise JemapError(f"{file} holds no speakers: make profiles with jemap adapt")
         if len(features) > 1:
             raise JemapError("correlations are of one feature, or of all: give --features one name, or none")
-        return plots.correlations(header.model, *features, classes=classes or None)
+        return plots.correlations(Model(*header.model), *features, classes=classes or None)
     profiles = load(file, None if speaker is None else [speaker])
     if speaker is None:
         speaker = str(profiles.speakers[0])
         say(f"Drawing speaker {speaker!r}. --speaker chooses another.")
-    dots = _tokens_of(speaker, tables, header.model) if tables else ()
+    dots = _tokens_of(speaker, tables, profiles.model) if tables else ()
     return plots.adaptation(profiles, speaker, *dots, features=features or None, classes=classes or None)
 
 
 def _tokens_of(speaker: str, tables: list[str], model: Model) -> tuple[np.ndarray, pa.Array]:
-    from jemap import arrow
-    from jemap.ledger.names import Names
-    from jemap.training import hard_labels
+    from jemap.tables import arrow
+    from jemap.tables.inputs import hard_labels
+    from jemap.tables.names import Names
 
     tokens = gather(open_inputs(tables, model=model))
     theirs = Names(arrow.from_list([speaker])).find(tokens.speakers) == 0

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from jemap import training
-from jemap.decision import class_probabilities
+from jemap.costs import class_probabilities
+from jemap.distributed import alone
 from jemap.errors import JemapError
 from jemap.evaluation import protocol
 from jemap.evaluation.report import METHODS, TESTS, Evaluation
 from jemap.evaluation.sample import Sample, as_sample
 from jemap.evaluation.trials import cross_validate
-from jemap.inputs import listed
 from jemap.model import Model
-from jemap.team import alone
+from jemap.tables.inputs import listed
 
 __all__ = ["Evaluation", "evaluate"]
 

@@ -4,17 +4,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from jaxtyping import Float
 
-from jemap import arrow, fitting
-from jemap.adaptation.enrolment import check, describe
+from jemap import learn
 from jemap.evaluation.protocol import Codes, Mask
-from jemap.inputs import as_matrix, as_tokens, refuse_column_names, without_ids
-from jemap.ledger.names import Ids, Names, as_numpy
-from jemap.model import numbered_features
-from jemap.scales import rescale
-from jemap.training import hard_labels
+from jemap.population import numbered_features
+from jemap.tables import arrow
+from jemap.tables.inputs import (
+    as_matrix,
+    as_tokens,
+    check,
+    describe,
+    hard_labels,
+    refuse_column_names,
+    without_ids,
+)
+from jemap.tables.names import Ids, Names, as_numpy
+from jemap.tables.scales import rescale
 
 
 class Sample(NamedTuple):
@@ -56,7 +62,7 @@ def as_sample(x: Any, labels: Any, speakers: Any, scale: str | None = None) -> S
     check(tokens)
     classes, codes = numbered(hard_labels(tokens))
     if len(classes):
-        fitting.check_size(len(classes), matrix.shape[1])
+        learn.check_size(len(classes), matrix.shape[1])
     matrix = rescale(matrix, scale, features or numbered_features(matrix.shape[1]), describe(tokens))
     return Sample(matrix, codes, numbered(tokens.speakers)[1], as_numpy(classes))
 
@@ -65,6 +71,5 @@ def numbered(ids: Ids) -> tuple[pa.Array, Codes]:
     """The distinct ids, sorted as text, and each id's position among them."""
     names = Names()
     codes = names.add(ids)
-    distinct = names.take(np.arange(len(names)))
-    order = arrow.to_numpy(pc.sort_indices(distinct.cast(pa.string()))).astype(np.int64)
-    return names.take(order), np.argsort(order)[codes]
+    distinct, places = names.sorted(as_text=True)
+    return distinct, places[codes]

@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri
 
-from jemap import arrow
 from jemap.evaluation.metrics import LEVEL, Outcome, Score, score
 from jemap.evaluation.protocol import FOLDS, Codes, Mask, Trial, held_out
 from jemap.evaluation.sample import Sample
-from jemap.ledger.names import Names
 from jemap.model import Model
 from jemap.profiles import Profiles
+from jemap.tables import arrow
+from jemap.tables.names import Names
 
 Name = TypeVar("Name")
 
@@ -64,19 +64,15 @@ def _share_inside(
 ) -> Float[np.ndarray, " N"]:
     """The share of each token's coordinates within their intervals under N(mean_k, S_k + R_k)."""
     prior = profiles.model.prior
-    means, variances = prior.mean[truth], _diagonal(prior.blocks)[truth]
+    means, variances = prior.mean[truth], np.linalg.diagonal(prior.blocks)[truth]
     for speakers, posterior in profiles.chunks(variances=True):
         assert posterior.variances is not None
         position = Names(speakers).find(arrow.from_numpy(owners))
         here = position >= 0
         cells = position[here], truth[here]
-        means[here], variances[here] = posterior.means[cells], _diagonal(posterior.variances)[cells]
-    reach = ndtri((1 + LEVEL) / 2) * np.sqrt(_diagonal(prior.noise)[truth] + variances)
+        means[here], variances[here] = posterior.means[cells], np.linalg.diagonal(posterior.variances)[cells]
+    reach = ndtri((1 + LEVEL) / 2) * np.sqrt(np.linalg.diagonal(prior.noise)[truth] + variances)
     return np.mean(np.abs(profiles.model.transform(x) - means) <= reach, axis=1)
-
-
-def _diagonal(matrices: Float[np.ndarray, "*batch D D"]) -> Float[np.ndarray, "*batch D"]:
-    return np.diagonal(matrices, axis1=-2, axis2=-1)
 
 
 def _scores(outcomes: Mapping[str, Sequence[Outcome]]) -> dict[str, Score]:

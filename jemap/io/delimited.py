@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from jemap.arrow import from_list, to_bytes, whole
 from jemap.errors import JemapError
-from jemap.io import cells, text
+from jemap.io import fields, text
 from jemap.io.source import Chunk, matrix
+from jemap.tables.arrow import from_list, to_bytes, whole
 from jemap.threads import in_parallel
 
 
@@ -47,17 +47,21 @@ class DelimitedFile:
         if not self._layout.sample:
             raise JemapError(f"{self.path} has no rows below its header")
         columns = [self._sample(i) for i in range(len(self.names))]
-        if late := [i for i, name in enumerate(self.names) if name and set(columns[i]) <= set(cells.MISSING)]:
+        if late := [
+            i for i, name in enumerate(self.names) if name and set(columns[i]) <= set(fields.MISSING)
+        ]:
             more = self._split(self._first.data, self._layout.skipped + 1)
             for i in late:
                 columns[i] = [row[i] for row in more if i < len(row)]
-        return [name for name, column in zip(self.names, columns, strict=True) if cells.holds_numbers(column)]
+        return [
+            name for name, column in zip(self.names, columns, strict=True) if fields.holds_numbers(column)
+        ]
 
     def chunks(self, texts: Sequence[str], features: Sequence[str]) -> Iterator[Chunk]:
         """Yield the columns `texts` as text and `features` as numbers, leaving out blank rows."""
         place = {name: i for i, name in enumerate(self.names)}
         numbers = [place[name] for name in features]
-        decimal = cells.decimal_mark([self._sample(i) for i in numbers], str(self.path))
+        decimal = fields.decimal_mark([self._sample(i) for i in numbers], str(self.path))
         wanted = _Wanted({name: place[name] for name in texts}, numbers, decimal)
         row = self._layout.skipped + 1
         for parsed in in_parallel(partial(self._by_arrow, wanted), chain([self._first], self._blocks)):
@@ -94,14 +98,14 @@ class DelimitedFile:
                     check_utf8=False,
                     column_types=types,
                     include_columns=list(types),
-                    null_values=cells.MISSING,
+                    null_values=fields.MISSING,
                     decimal_point=wanted.decimal,
                 ),
             )
         except pa.ArrowException:
             return block
         columns = dict(zip(map(int, types), map(whole, table.columns), strict=True))
-        texts = {name: cells.tidy(columns[i]) for name, i in wanted.texts.items()}
+        texts = {name: fields.tidy(columns[i]) for name, i in wanted.texts.items()}
         numbers = [columns[i] for i in wanted.numbers]
         if any(len(to_bytes(columns[i])[0]) for i in spare) or _may_have_blank_rows(texts, numbers):
             return block
@@ -119,7 +123,7 @@ class DelimitedFile:
         rows = {row: line for row, line in enumerate(lines, first_row) if any(line)}
         x = np.array([self._numbers(wanted, line, row) for row, line in rows.items()])
         texts = {
-            name: cells.tidy(from_list([line[i] for line in rows.values()]))
+            name: fields.tidy(from_list([line[i] for line in rows.values()]))
             for name, i in wanted.texts.items()
         }
         return Chunk(texts, x, list(rows), block.done), len(lines)
@@ -133,7 +137,7 @@ class DelimitedFile:
         values = []
         for i in wanted.numbers:
             try:
-                values.append(cells.number(line[i], wanted.decimal))
+                values.append(fields.number(line[i], wanted.decimal))
             except ValueError as error:
                 raise JemapError(f"{self.path}, row {row}, column {self.names[i]!r}: {error}") from None
         return values

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from jaxtyping import Float
 
-from jemap.arrow import to_numpy
 from jemap.errors import JemapError
-from jemap.io.cells import holds_numbers
+from jemap.io.fields import holds_numbers
 from jemap.io.source import Chunk, matrix
+from jemap.tables.arrow import to_numpy
 from jemap.threads import ahead
 
 BATCH_VALUES = 1 << 22

@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 
 from jemap.errors import JemapError
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"JEMAP"
 _SEAL = struct.Struct("<5sIQ")  # magic, version, where the appendix starts; then the CRC
 _CRC = struct.Struct("<I")
@@ -121,12 +121,12 @@ class Reader:
         if seal_start < 0:
             raise foreign
         seal = read(seal_size, seal_start)
-        magic, version, start = _SEAL.unpack_from(seal)
+        magic, self.version, start = _SEAL.unpack_from(seal)
         if magic != _MAGIC or start > seal_start:
             raise foreign
-        if version > VERSION:
+        if self.version > VERSION:
             raise JemapError(
-                f"{self._name} has format version {version}, which is newer than {VERSION}: upgrade jemap"
+                f"{self._name} has format version {self.version}, which is newer than {VERSION}: upgrade jemap"
             )
         appendix = read(seal_start - start, start)
         rest = seal[: _SEAL.size] + read(length + _END.size, seal_start + seal_size)

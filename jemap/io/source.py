@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, Float
 
-from jemap.scales import LARGEST, scale_named
+from jemap.tables.scales import LARGEST, scale_named
+from jemap.tables.tokens import Columns, Tokens
 from jemap.threads import ahead
-from jemap.tokens import Columns, Tokens
 
 _FINITE = f"features must be finite, and within ±{LARGEST:g}"
 
@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
     done: float  # the share of the file read so far
 
 
-class Rows(NamedTuple):
+class Excerpt(NamedTuple):
     """Consecutive rows of the input, and the tokens of those that can be used."""
 
     tokens: Tokens
@@ -58,9 +58,9 @@ class Source(ABC):
         """Read only every `size`th file from now on, starting at `rank`."""
 
     @abstractmethod
-    def _read(self) -> Iterator[Rows]: ...
+    def _read(self) -> Iterator[Excerpt]: ...
 
-    def rows(self) -> Iterator[Rows]:
+    def rows(self) -> Iterator[Excerpt]:
         """Read all the files, a batch ahead of the caller."""
         self.left_out, self.used = Counter(), 0
         for rows in ahead(self._read()):

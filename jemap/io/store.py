@@ -9,21 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from jaxtyping import Float, Int
 
-from jemap import arrow
+from jemap.core.prior import Prior
+from jemap.distributed import ALONE, PROCESS, Team, current
 from jemap.errors import JemapError
-from jemap.inputs import as_ids
 from jemap.io import sealed
 from jemap.io.atomic import replacing
-from jemap.ledger.names import Names, common_type
-from jemap.ledger.stats import WHOLE, Stats
-from jemap.model import Model
-from jemap.prior import Prior
-from jemap.profiles import Profiles
 from jemap.report import Report
-from jemap.team import ALONE, PROCESS, Team, current
+from jemap.tables import arrow, names
+from jemap.tables.cells import WHOLE, Cells
+from jemap.tables.inputs import as_ids
+from jemap.tables.keys import Keys
+from jemap.tables.tokens import Columns
 from jemap.threads import ahead
-from jemap.tokens import Columns
 
 Path = str | os.PathLike[str]
 
@@ -32,64 +31,91 @@ _GROUP_BYTES = 1 << 21
 _GROUP_SPEAKERS = 1 << 14
 
 
+class StoredModel(NamedTuple):
+    """The arguments of `jemap.Model`."""
+
+    prior: Prior
+    classes: pa.Array
+    class_probs: Float[np.ndarray, " C"]
+    columns: Columns
+    scale: str | None
+    projection: Float[np.ndarray, "D_in D"] | None
+    report: Report | None
+    scoring: str
+
+
 class Header(NamedTuple):
-    model: Model
+    model: StoredModel
     speakers: int | None  # None in a file that holds only a model
     tokens: float
     version: int
 
 
 class Group(NamedTuple):
-    """A row group's columns, and what the appendix needs of it."""
+    """The speakers of one row group, and their cells."""
 
-    speakers: pa.Array
-    classes: pa.Array
-    totals: pa.Array
-    fingerprints: np.ndarray
-    tokens: float
+    keys: Keys
+    heard: Int[np.ndarray, " P"]  # how many cells each has
+    labels: Int[np.ndarray, " cells"]
+    totals: Float[np.ndarray, "cells 1+D"]
 
 
-def save(path: Path, model: Model, stats: Stats | None) -> None:
+def save(path: Path, model: StoredModel, cells: Cells | None) -> None:
     """Profiles that a team has shared out go into one file, or one each if the path has `{process}`."""
-    held = stats or Stats(len(model.classes), model.width)
+    held = cells or _no_cells(model)
     team = ALONE if held.part == WHOLE else current()
     with team.together():
         groups, kind = ahead(_row_groups(held)), held.names.type
         if team.size > 1 and PROCESS not in os.fspath(path):
-            samples = team.gather(held.names.take(held.rows[:1]), "saving one file")
-            groups, kind = _at_first(groups, team), common_type(ids.type for ids in samples if len(ids))
+            kind = names.common_type(team.gather(held.names.type_name, "saving one file"))
+            groups = _at_first(groups, team, held.width)
             if team.rank:
                 deque(groups, maxlen=0)
                 team.wait("replacing files")
                 return
         with replacing(team.own(path)) as temporary:
-            _write(temporary, model, groups, kind, has_profiles=stats is not None)
+            _write(temporary, model, groups, kind, has_profiles=cells is not None)
             team.wait("replacing files")  # if any process cannot write its part, no part is replaced
 
 
 def _write(
-    path: pathlib.Path, model: Model, groups: Iterable[Group], kind: pa.DataType, has_profiles: bool
+    path: pathlib.Path, model: StoredModel, groups: Iterable[Group], kind: pa.DataType, has_profiles: bool
 ) -> None:
     schema, tokens, prints = _schema(kind), 0.0, [np.zeros(0, np.uint32)]
     with sealed.writing(path, schema) as file:
-        for speakers, classes, totals, hashes, counts in groups:
-            file.row_group(pa.Table.from_arrays([speakers.cast(kind), classes, totals], schema=schema))
-            prints.append(hashes)
-            tokens += counts
+        for keys, heard, labels, totals in groups:
+            columns = [
+                names.spelled(keys, kind),
+                arrow.from_bytes(labels.astype("<i4"), 4 * heard, pa.large_binary()),
+                arrow.from_bytes(
+                    totals.astype("<f8", copy=False), 8 * totals.shape[1] * heard, pa.large_binary()
+                ),
+            ]
+            file.row_group(pa.Table.from_arrays(columns, schema=schema))
+            prints.append(names.fingerprints(keys))
+            tokens += totals[:, 0].sum()
         firsts = np.cumsum(list(map(len, prints)), dtype=np.int64)
         file.arrays |= _model_arrays(model, int(firsts[-1]) if has_profiles else None, tokens)
         file.arrays |= {"fingerprints": np.concatenate(prints), "first_speakers": firsts}
 
 
-def _at_first(groups: Iterable[Group], team: Team) -> Iterator[Group]:
-    """All the members' groups for the first member, and none for the others."""
+def _at_first(groups: Iterable[Group], team: Team, width: int) -> Iterator[Group]:
+    """All the processes' groups for process 0, and none for the others."""
+    nobody = Group(
+        np.zeros((0, 1), np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, 1 + width))
+    )
     for group in team.in_step(groups, "saving"):
-        parcels = team.exchange([group or (), *[()] * (team.size - 1)], "saving")
-        yield from (Group(*parcel) for parcel in parcels if parcel)
+        keys, heard, labels, totals = group or nobody
+        sizes = np.array(team.gather([len(heard), len(labels)], "saving"))
+        keys, heard = team.send(0 * heard, [keys, heard], "saving")
+        labels, totals = team.send(0 * labels, [labels, totals], "saving")
+        ends = sizes.cumsum(0)[:, [0, 0, 1, 1]].T
+        parts = map(Group, *map(np.split, (keys, heard, labels, totals), ends))
+        yield from (part for part in parts if len(part.keys))
 
 
-def load(path: Path, speakers: Any = None) -> Any:
-    """The `Model` or the `Profiles` in a file. Given `speakers`, only those are read, if they are there."""
+def load(path: Path, speakers: Any = None) -> tuple[StoredModel, Cells | None]:
+    """A file's model, and any profiles. Given `speakers`, only those are read, if they are there."""
     if PROCESS in os.fspath(path):
         path = current().own(path)
     with sealed.reading(path) as file:
@@ -97,19 +123,19 @@ def load(path: Path, speakers: Any = None) -> Any:
         if stored is None:
             if speakers is not None:
                 raise JemapError(f"{path} holds a model, and no speakers")
-            return model
-        stats, edges = Stats(len(model.classes), model.width), file.arrays["first_speakers"]
+            return model, None
+        cells, edges = _no_cells(model), file.arrays["first_speakers"]
         if speakers is None:
-            stats.reserve(stored)
+            cells.reserve(stored)
             for group in ahead(map(file.row_group, range(len(edges) - 1))):
-                _add(stats, group)
+                _add(cells, group)
         else:
-            wanted = Names(as_ids(speakers, "speakers"))
-            candidates = np.isin(file.arrays["fingerprints"], wanted.fingerprints(np.arange(len(wanted))))
+            wanted = names.Names(as_ids(speakers, "speakers"))
+            candidates = np.isin(file.arrays["fingerprints"], names.fingerprints(wanted.keys))
             for index in np.unique(np.searchsorted(edges, np.flatnonzero(candidates), side="right") - 1):
                 group = file.row_group(int(index))
-                _add(stats, group.filter(arrow.from_numpy(wanted.find(group["speaker"]) >= 0)))
-    return Profiles(model, stats)
+                _add(cells, group.filter(arrow.from_numpy(wanted.find(group["speaker"]) >= 0)))
+    return model, cells
 
 
 def describe(path: Path) -> Header:
@@ -124,12 +150,13 @@ def fingerprints(path: Path) -> np.ndarray:
         return file.arrays["fingerprints"]
 
 
-def _model_arrays(model: Model, speakers: int | None, tokens: float) -> dict[str, np.ndarray]:
+def _model_arrays(model: StoredModel, speakers: int | None, tokens: float) -> dict[str, np.ndarray]:
     header = {
-        "classes": model.classes.tolist(),
+        "classes": model.classes.to_pylist(),
         "columns": model.columns._asdict(),
         "scale": model.scale,
         "report": model.report and model.report._asdict(),
+        "scoring": model.scoring,
         "speakers": speakers,
         "tokens": tokens,
     }
@@ -144,23 +171,23 @@ def _model_arrays(model: Model, speakers: int | None, tokens: float) -> dict[str
 
 def _header(file: sealed.Reader) -> Header:
     header = json.loads(file.arrays["header"].tobytes(), object_hook=_with_tuples)
-    prior = Prior(**{name: _read_only(file.arrays.get(name)) for name in Prior._fields})
-    model = Model(
+    prior = Prior(**{name: file.arrays.get(name) for name in Prior._fields})
+    model = StoredModel(
         prior,
         arrow.from_list(header["classes"]),
         file.arrays["class_probs"],
         Columns(**header["columns"]),
         header["scale"],
-        _read_only(file.arrays.get("projection")),
+        file.arrays.get("projection"),
         header["report"] and Report(**header["report"]),
+        header.get("scoring", "exact"),  # format version 1 knew no other
     )
-    return Header(model, header["speakers"], header["tokens"], sealed.VERSION)
+    return Header(model, header["speakers"], header["tokens"], file.version)
 
 
-def _read_only(array: np.ndarray | None) -> Any:
-    if array is not None:
-        array.flags.writeable = False
-    return array
+def _no_cells(model: StoredModel) -> Cells:
+    classes, features = model.prior.mean.shape
+    return Cells(classes, features if model.projection is None else len(model.projection))
 
 
 def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
@@ -173,23 +200,16 @@ def _schema(ids: pa.DataType) -> pa.Schema:
     return pa.schema([pa.field(name, kind, nullable=False) for name, kind in columns.items()])
 
 
-def _row_groups(stats: Stats) -> Iterator[Group]:
-    for rows, (owners, labels, slots) in stats.blocks(_GROUP_BYTES, _GROUP_SPEAKERS):
+def _row_groups(cells: Cells) -> Iterator[Group]:
+    for rows, (owners, labels, slots) in cells.blocks(_GROUP_BYTES, _GROUP_SPEAKERS):
         heard = np.bincount(owners, minlength=len(rows))
-        totals = stats.totals.take(slots, axis=0).astype("<f8", copy=False)
-        yield Group(
-            stats.names.take(rows),
-            arrow.from_bytes(labels.astype("<i4"), 4 * heard, pa.large_binary()),
-            arrow.from_bytes(totals, 8 * totals.shape[1] * heard, pa.large_binary()),
-            stats.names.fingerprints(rows),
-            float(totals[:, 0].sum()),
-        )
+        yield Group(cells.names.keys[rows], heard, labels, cells.totals.take(slots, axis=0))
 
 
-def _add(stats: Stats, group: pa.Table) -> None:
+def _add(cells: Cells, group: pa.Table) -> None:
     if len(group):
         classes, offsets = arrow.to_bytes(arrow.whole(group["classes"]))
         totals, _ = arrow.to_bytes(arrow.whole(group["totals"]))
-        rows = np.repeat(stats.admit(group["speaker"]), np.diff(offsets) // 4)
-        slots = stats.slots(rows, classes.view("<i4"))
-        stats.totals[slots] = totals.view("<f8").reshape(-1, 1 + stats.width)
+        rows = np.repeat(cells.admit(group["speaker"]), np.diff(offsets) // 4)
+        slots = cells.slots(rows, classes.view("<i4"))
+        cells.totals[slots] = totals.view("<f8").reshape(-1, 1 + cells.width)

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jemap.arrow import from_list, from_numpy, to_numpy
 from jemap.errors import JemapError
 from jemap.io.columns import FILE, FOLDER, Header, key, listing
 from jemap.io.paths import PARQUET_SUFFIXES, find_files, stem
-from jemap.io.source import Chunk, Rows, Source, all_usable, first_bad_value
-from jemap.tokens import Columns, Tokens
+from jemap.io.source import Chunk, Excerpt, Source, all_usable, first_bad_value
+from jemap.tables.arrow import from_list, from_numpy, to_numpy
+from jemap.tables.tokens import Columns, Tokens
 
 Labels = Literal["required", "optional", "ignored"]
 
@@ -28,7 +28,7 @@ class Selection(NamedTuple):
     label: str | None = None
     features: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()  # rows with any other label are left out
-    keep: tuple[str, ...] = ()  # columns to pass on in `Rows.names`
+    keep: tuple[str, ...] = ()  # columns to pass on in `Excerpt.names`
     labels: Labels = "required"  # if required, rows with no label are left out
     scale: str | None = None  # values that it cannot take are refused
     usual: Columns = Columns()  # a model's columns, which come before the obvious ones
@@ -89,7 +89,7 @@ class Tables(Source):
             return speaker, header.find(asked.label)
         return speaker, header.label(usual.label, required=asked.labels == "required")
 
-    def _read(self) -> Iterator[Rows]:
+    def _read(self) -> Iterator[Excerpt]:
         for index, path in enumerate(self._mine):
             file, self._unread = self._unread or open_table(path), None
             header = Header(str(path), file.names)
@@ -109,7 +109,7 @@ class Tables(Source):
                 kept = dict(zip(self._selection.keep, map(chunk.texts.get, keep), strict=True))
                 yield rows._replace(names=rows.names | kept, done=(index + chunk.done) / len(self._mine))
 
-    def _sift(self, chunk: Chunk, columns: Columns, path: Path) -> Rows:
+    def _sift(self, chunk: Chunk, columns: Columns, path: Path) -> Excerpt:
         """Refuse bad values, and set aside and count the rows that cannot be used."""
         x, features, asked = chunk.x, columns.features or (), self._selection
         speakers = _joined([chunk.texts[name] for name in columns.speaker])
@@ -138,10 +138,10 @@ class Tables(Source):
 
         names = {"speaker": speakers} | ({} if labels is None else {"label": labels})
         if usable.all():
-            return Rows(Tokens(x, labels, speakers), None, names, chunk.done)
+            return Excerpt(Tokens(x, labels, speakers), None, names, chunk.done)
         mask = from_numpy(usable)
         tokens = Tokens(x[usable], None if labels is None else labels.filter(mask), speakers.filter(mask))
-        return Rows(tokens, usable, names, chunk.done)
+        return Excerpt(tokens, usable, names, chunk.done)
 
 
 def open_table(path: Path) -> TableFile:

@@ -13,8 +13,8 @@ import pyarrow as pa
 import webencodings
 
 from jemap.errors import JemapError
-from jemap.io.cells import MISSING, looks_numeric
 from jemap.io.columns import is_known
+from jemap.io.fields import MISSING, looks_numeric
 from jemap.io.paths import CODECS
 
 BLOCK_BYTES = 4 << 20

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from jemap.arrow import from_list
 from jemap.io.atomic import replacing
-from jemap.io.cells import escape_formulas
+from jemap.io.fields import escape_formulas
 from jemap.io.paths import CODECS, PARQUET_SUFFIXES
+from jemap.tables.arrow import from_list
 from jemap.threads import ahead, in_parallel
 
 CELLS_AT_ONCE = 1 << 19

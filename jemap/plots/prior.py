@@ -7,9 +7,9 @@ from jaxtyping import Float, Int
 from matplotlib.figure import Figure
 from scipy.cluster import hierarchy
 
+from jemap.core.prior import Prior
 from jemap.model import Model
 from jemap.plots.style import VERBATIM, find_classes, find_feature, panels
-from jemap.prior import Prior
 
 MOST_CLASSES = 500
 MOST_NAMED = 100

@@ -14,10 +14,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from jemap.errors import JemapError
-from jemap.inputs import as_ids
 from jemap.model import Model
 from jemap.plots.style import GREY, VERBATIM, find_classes, find_feature, panels
 from jemap.profiles import Profiles
+from jemap.tables.inputs import as_ids
 
 MOST_CLASSES = 100
 LEVEL = 0.8  # the share of a class's tokens that its ellipse should hold

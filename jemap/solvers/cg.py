@@ -1,25 +1,30 @@
-"""Conjugate gradients: the means alone, for all speakers at once, so that each step is a large product.
+"""Conjugate gradients: the means alone, with no factorisation. Under `vmap` each step is one large product.
 
-A dense prior solves (S0⁻¹ + N) δ = N (A − μ0), in whitened coordinates. The counts then lie on the diagonal,
-where a diagonal preconditioner takes them exactly. S0⁻¹ may not exist, so a variance c is moved from
-the noise of the averages to the prior. That leaves S0 + N⁻¹ as it was, and with g = 1 / (1 − c n):
+A factor prior gives the R×R system H z = Uᵀ G b of `low_rank`, and H is never formed.
 
-    ((S0 + c I)⁻¹ + g N) δ' = g N (A − μ0),      δ = g (δ' − c N (A − μ0))
+A dense prior gives (S0⁻¹ + N) δ = b, whitened, with the counts on the diagonal, where a diagonal preconditioner takes
+them exactly. S0⁻¹ may not exist, so a variance c is moved from the noise of the averages to the prior. That leaves
+S0 + N⁻¹ as it was, and with g = 1 / (1 − c n):
+
+    ((S0 + c I)⁻¹ + g N) δ' = g b,      δ = g (δ' − c b)
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from jemap.checks import Array
-from jemap.linalg import loss_limit
-from jemap.prior import Whitened, diagonal_blocks, transform_blocks
-from jemap.runtime import kernel
-from jemap.solvers.common import Solved, Want, invert, means_from, pull, typical
-from jemap.solvers.iteration import System, refine
+from jemap.core.linalg import loss_limit
+from jemap.core.namespace import Array, namespace
+from jemap.core.posterior import means_from
+from jemap.core.prior import Prior, Whitened, diagonal_blocks, transform_blocks, whitened
+from jemap.core.stats import Stats, deviations
+from jemap.solvers.base import Solution, Solver, Work, inverse, rotated, sample
+from jemap.solvers.iteration import iterate
+from jemap.solvers.low_rank import Factors
 
 COARSE_RANK = 32
 
@@ -28,78 +33,134 @@ class Precision(NamedTuple):
     """(S0 + c I)⁻¹, in coordinates that make its class blocks diagonal."""
 
     form: Whitened
-    shift: float
-    usual: float  # the count at which `coarse` is exact
+    shift: Float[Array, ""]  # c
+    usual: Float[Array, ""]  # the count at which `coarse` is exact
     matrix: Float[Array, "CD CD"]
     single: Float[Array, "CD CD"]  # the same in float32
     coarse: Float[Array, "R CD"]  # the few directions in which the diagonal is far too stiff
-    widest: float  # the largest eigenvalue of S0 + c I
-    tightness: float  # how much finer the tolerance must be, when c dwarfs a prior variance
+    widest: Float[Array, ""]  # the largest eigenvalue of S0 + c I
+    tightness: Float[Array, ""]  # how much finer the tolerance must be, when c dwarfs a prior variance
+    precise: Bool[Array, ""]
 
 
-def levels(counts: Float[np.ndarray, "P C"]) -> tuple[float, float]:
-    """The shift c and a typical count, rounded so that like data share one preparation."""
-    most, count = np.log2(max(counts.max(), 2.0**-10)), typical(counts.mean())
-    # Where most classes are unheard, the hardest speakers have fewer than the typical count.
-    return 0.5 / 4 ** np.ceil(most / 2), count * (0.4 if count < 1 else 1)
+class DenseSystem(NamedTuple):
+    matrix: Float[Array, "CD CD"]
+    weights: Float[Array, " CD"]
+    scale: Float[Array, " CD"]  # the inverse of the diagonal
+    coarse: Float[Array, "R CD"]
+    damping: Float[Array, " CD"] | None
+
+    def times(self, vector: Float[Array, " CD"]) -> Float[Array, " CD"]:
+        return self.matrix @ vector + self.weights * vector
+
+    def precondition(self, residual: Float[Array, " CD"]) -> Float[Array, " CD"]:
+        damping = 1 if self.damping is None else self.damping
+        return self.scale * residual + damping * (self.coarse.T @ (self.coarse @ (damping * residual)))
 
 
-def prepare(form: Whitened, shift: float, count: float) -> Precision | None:
-    """None if S0 + c I is too near singular to invert precisely."""
-    classes, size = len(form.mean), len(form.cov)
-    matrix, log_det = invert(form.cov, shift)
-    if np.isnan(log_det):
-        return None
-    axes = np.linalg.eigh(diagonal_blocks(matrix, classes))[1]
-    matrix = transform_blocks(axes.mT, matrix, axes.mT)
-    diagonal = matrix.diagonal()[:, None]
+class FactorSystem(NamedTuple):
+    loadings: Float[Array, "CD R"]
+    transposed: Float[Array, "R CD"]  # XLA would transpose at every step
+    weights: Float[Array, " CD"]
+    scale: Float[Array, " R"]
 
-    def spread(vectors: np.ndarray) -> np.ndarray:
-        flat = form.cov @ (axes @ vectors.reshape(classes, -1, vectors.shape[1])).reshape(vectors.shape)
-        return (axes.mT @ flat.reshape(classes, -1, vectors.shape[1])).reshape(
-            vectors.shape
-        ) + shift * vectors
+    def times(self, vector: Float[Array, " R"]) -> Float[Array, " R"]:
+        return vector + self.transposed @ (self.weights * (self.loadings @ vector))
 
-    # Subspace iteration finds the directions that whole speakers move in, and Rayleigh-Ritz weighs them.
-    basis = np.random.default_rng(0).normal(size=(size, min(COARSE_RANK, -(-size // 4))))
-    for _ in range(3):
-        basis = np.linalg.qr(spread(basis * diagonal**0.5) * diagonal**0.5)[0]
-    basis /= diagonal**0.5
-    widest = float(np.max((basis * spread(basis)).sum(0) / (basis**2).sum(0)))
-    if widest * diagonal.max() > loss_limit(matrix.dtype):
-        return None
-    ratios, turn = scipy.linalg.eigh(
-        basis.T @ (matrix @ basis + count * basis), basis.T @ ((diagonal + count) * basis)
-    )
-    coarse = (basis @ turn * np.sqrt(np.maximum(1 / ratios - 1, 0))).T
-    variances = np.einsum("cij,cjk,cik->ci", form.colour, diagonal_blocks(form.cov, classes), form.colour)
+    def precondition(self, residual: Float[Array, " R"]) -> Float[Array, " R"]:
+        return self.scale * residual
+
+
+@dataclass(frozen=True)
+class CG(Solver):
+    sparse: bool = False  # follow each speaker's counts in the coarse step: worth it if few classes are heard
+    means_only: ClassVar = True
+
+    def reference(self, counts: Float[Array, "P C"]) -> Float[Array, " C+1"]:
+        """Each class's mean count, and a bound on all counts. No step in the rounding is at a round number."""
+        xp = namespace(counts)
+        usual = 1.5 * 2 ** xp.floor(xp.log2(sample(counts).mean(0) + 2.0**-10) + 0.25)
+        return xp.append(usual, 4 ** xp.ceil(xp.log2(counts.max() + 2.0**-10) / 2))
+
+    def init(self, prior: Prior, reference: Float[Array, " C+1"] = None) -> Precision | Factors:
+        usual, most = reference[:-1], reference[-1]
+        if prior.cov is None:
+            return _aligned(Factors.of(prior), usual)
+        # Where most classes are unheard, the hardest speakers have fewer than the usual count.
+        count = usual.mean() * (1 - 0.6 * (usual.mean() < 1))
+        return _precision(whitened(prior), 0.5 / most, count)
+
+    def work(self, prior: Prior, variances: bool) -> Work:
+        return Work(4 * prior.mean.size, 64 if prior.cov is None else 128)
+
+    def solve(self, state: Precision | Factors, stats: Stats) -> Solution:
+        if isinstance(state, Factors):
+            return _solve_factors(state, stats)
+        return _solve_dense(state, stats, self.sparse)
+
+
+def _aligned(factors: Factors, counts: Float[Array, " C"]) -> Factors:
+    """The same prior, with U turned so that H is diagonal at these counts, and nearly so at like ones."""
+    weights = (counts[:, None] * factors.gains(counts)).reshape(-1, 1)
+    axes = namespace(weights).linalg.eigh(factors.loadings.T @ (weights * factors.loadings))[1]
+    return factors._replace(loadings=factors.loadings @ axes)
+
+
+def _solve_factors(factors: Factors, stats: Stats) -> Solution:
+    gains, pulled = factors.gains(stats.counts), deviations(factors.form, stats)
+    weights = (stats.counts[:, None] * gains).ravel()
+    transposed = factors.loadings.T
+    diagonal, right = 1 + transposed**2 @ weights, transposed @ (gains * pulled).ravel()
+    system = FactorSystem(factors.loadings, transposed, weights, 1 / diagonal)
+    latent, ok = iterate(system, jax.tree.map(jnp.float32, system), right, _tightness(diagonal.max()))
+    return Solution(ok, factors.means(gains, pulled, latent))
+
+
+def _precision(form: Whitened, shift: Float[Array, ""], count: Float[Array, ""]) -> Precision:
+    xp, classes, size, dtype = namespace(*form, shift), len(form.mean), len(form.cov), form.cov.dtype
+    shift = xp.maximum(shift, form.cov.diagonal().max() * np.finfo(dtype).eps ** 0.5)
+    cov = form.cov + shift * xp.eye(size, dtype=dtype)
+    matrix = inverse(cov)[0]
+    axes = xp.linalg.eigh(diagonal_blocks(matrix, classes))[1]
+    matrix, cov = transform_blocks(axes.mT, matrix, axes.mT), transform_blocks(axes.mT, cov, axes.mT)
+    coarse, widest = _coarse_space(matrix, cov, count)
+    variances = xp.linalg.diagonal(form.colour @ diagonal_blocks(form.cov, classes) @ form.colour.mT)
     tightness = (variances / (variances + shift * (form.colour**2).sum(-1))).clip(min=1e-6).min() ** 0.5
-    turned = Whitened(form.mean, axes.mT @ form.whiten, form.colour @ axes, form.log_det)
-    return Precision(turned, shift, count, matrix, matrix.astype(np.float32), coarse, widest, tightness)
+    precise = widest * matrix.diagonal().max() < loss_limit(dtype)
+    single = matrix.astype(np.float32)
+    return Precision(rotated(form, axes), shift, count, matrix, single, coarse, widest, tightness, precise)
 
 
-@kernel
-def solve(
-    precision: Precision, counts: Float[Array, "P C"], sums: Float[Array, "P C D"], *, sparse: bool
-) -> Solved:
-    speakers, classes, features = sums.shape
-    gain = 1 / (1 - precision.shift * counts.T[:, None])
-    weights = gain * counts.T[:, None]
-    right = gain * pull(precision.form, counts, sums)
-    diagonal = jnp.diagonal(precision.matrix).reshape(classes, features, 1) + weights
+def _coarse_space(
+    matrix: Float[Array, "CD CD"], cov: Float[Array, "CD CD"], count: Float[Array, ""]
+) -> tuple[Float[Array, "R CD"], Float[Array, ""]]:
+    """Subspace iteration finds the directions that whole speakers move in, and Rayleigh-Ritz weighs them."""
+    xp, diagonal = namespace(matrix), matrix.diagonal()[:, None]
+    shape = len(cov), min(COARSE_RANK, -(-len(cov) // 4))
+    basis = np.random.default_rng(0).normal(size=shape).astype(cov.dtype)
+    for scale in diagonal**0.5, diagonal**0.5, (diagonal + count) ** 0.5:
+        basis = xp.linalg.qr(scale * (cov @ (diagonal * basis)))[0] / scale
+    widest = ((basis * (cov @ basis)).sum(0) / (basis**2).sum(0)).max()
+    ratios, turn = xp.linalg.eigh(basis.T @ (matrix @ basis + count * basis))
+    return (basis @ turn * xp.sqrt(xp.maximum(1 / ratios - 1, 0))).T, widest
 
-    def system(dtype: jnp.dtype) -> System:
-        matrix = precision.matrix if dtype == sums.dtype else precision.single
-        extra, coarse, scale = (part.astype(dtype) for part in (weights, precision.coarse, 1 / diagonal))
-        scale = scale.reshape(-1, speakers)
-        # Following each speaker's own counts costs a pass a step, and repays it only where few classes are heard.
-        damping = scale * (jnp.diagonal(matrix)[:, None] + precision.usual).astype(dtype) if sparse else 1
-        return System(
-            lambda v: matrix @ v + (extra * v.reshape(right.shape)).reshape(v.shape),
-            lambda r: scale * r + damping * (coarse.T @ (coarse @ (damping * r))),
-        )
 
-    stiffness = diagonal.max((0, 1)) * jnp.minimum(precision.widest, 1 / weights.min((0, 1)))
-    shifted, ok = refine(system, right.reshape(-1, speakers), stiffness, precision.tightness)
-    offsets = gain * shifted.reshape(right.shape) - precision.shift * right
-    return Solved(ok, means_from(precision.form, offsets)).only(Want(means=True))
+def _solve_dense(precision: Precision, stats: Stats, sparse: bool) -> Solution:
+    counts = jnp.repeat(stats.counts, stats.sums.shape[1])
+    gain = 1 / (1 - precision.shift * counts)
+    weights, right = gain * counts, gain * deviations(precision.form, stats).ravel()
+    diagonal = precision.matrix.diagonal() + weights
+    damping = (precision.matrix.diagonal() + precision.usual) / diagonal if sparse else None
+    system = DenseSystem(precision.matrix, weights, 1 / diagonal, precision.coarse, damping)
+    single = jax.tree.map(jnp.float32, system._replace(matrix=precision.single))
+
+    usable = precision.precise & (precision.shift * stats.counts.max() < 0.51)
+    stiffness = diagonal.max() * jnp.minimum(precision.widest, 1 / weights.min())
+    shifted, ok = iterate(system, single, usable * right, precision.tightness * _tightness(stiffness))
+    offsets = gain * shifted - precision.shift * right
+    return Solution(usable & ok, means_from(precision.form, offsets.reshape(stats.sums.shape)))
+
+
+def _tightness(stiffness: Float[Array, ""]) -> Float[Array, ""]:
+    """The preconditioned residual may understate the error by up to √`stiffness`."""
+    return jnp.minimum(1, 30 * jax.lax.rsqrt(stiffness))

@@ -1,90 +1,109 @@
-"""Conjugate gradients on many right-hand sides, stepped in float32 and corrected in the caller's precision."""
+"""Preconditioned conjugate gradients, stepped in float32 and corrected in the caller's precision."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jaxtyping import Bool, Float
 
-from jemap.checks import Array
+from jemap.core.namespace import full_precision
 
-TOLERANCE = {
-    "float64": 5e-8,
-    "float32": 1e-4,
-}  # in posterior standard deviations, over all coordinates together
+TOLERANCE = {"float64": 5e-8, "float32": 1e-4}  # in posterior standard deviations, over all coordinates
 ROUND_GAIN = 1e-5  # as far as float32 steps can cut a residual
 MAX_ROUNDS = 4
 MAX_STEPS = 50
 
-
-class System(NamedTuple):
-    apply: Callable[[Array], Array]
-    precondition: Callable[[Array], Array]
+Vector = Float[Array, "N *P"]
 
 
-def refine(
-    system: Callable[[jnp.dtype], System],
-    right: Float[Array, "N P"],
-    stiffness: Float[Array, " P"],
-    tightness: Float[Array, ""] | float = 1.0,
-) -> tuple[Float[Array, "N P"], Bool[Array, " P"]]:
-    """Solve a positive definite system for each column, and say which converged.
+class System(Protocol):
+    """A pytree that stands for a positive definite matrix."""
 
-    Float32 steps are twice as fast, and cost no accuracy: convergence is judged on the true residual.
-    The preconditioned residual may understate the error by up to √`stiffness`, so stiff columns must go further.
+    def times(self, vector: Float[Array, " N"]) -> Float[Array, " N"]: ...
+
+    def precondition(self, residual: Float[Array, " N"]) -> Float[Array, " N"]: ...
+
+
+@jax.custom_batching.custom_vmap
+def iterate(
+    precise: System, single: System, right: Float[Array, " N"], tightness: Float[Array, ""]
+) -> tuple[Float[Array, " N"], Bool[Array, ""]]:
+    """Solve `precise` x = `right` to `tightness` times the tolerance, and say whether that converged.
+
+    Steps with `single`, the same system in float32, are twice as fast. They cost no accuracy, since
+    convergence is judged on the true residual.
     """
-    precise, quick = system(right.dtype), system(jnp.float32)
+    return _refine(precise, single, right, tightness)
 
-    def norm(residual: Array) -> Array:
+
+@iterate.def_vmap
+@full_precision
+def _speakers_last(
+    size: int, batched: list, *arguments: Any
+) -> tuple[tuple[Array, Array], tuple[bool, bool]]:
+    """Left to itself, `vmap` would put the speakers first and mask every step, which takes a third longer."""
+    axes = jax.tree.map(lambda is_batched: -1 if is_batched else None, batched)
+    *systems, right, tightness = jax.tree.map(
+        lambda array, is_batched: jnp.moveaxis(array, 0, -1) if is_batched else array,
+        list(arguments),
+        batched,
+    )
+    precise, single = (
+        SimpleNamespace(
+            times=partial(jax.vmap(type(system).times, (axis, -1), -1), system),
+            precondition=partial(jax.vmap(type(system).precondition, (axis, -1), -1), system),
+        )
+        for system, axis in zip(systems, axes, strict=False)
+    )
+    solution, ok = _refine(precise, single, jnp.broadcast_to(right.T, (size, len(right))).T, tightness)
+    return (solution.T, ok), (True, True)
+
+
+def _refine(
+    precise: System, single: System, right: Vector, tightness: Float[Array, "*P"]
+) -> tuple[Vector, Bool[Array, "*P"]]:
+    def norm(residual: Vector) -> Array:
         return jnp.sqrt(_dot(residual, precise.precondition(residual)))
 
-    first = norm(right)
-    goal = TOLERANCE[right.dtype.name] * tightness * jnp.minimum(1, 30 * jax.lax.rsqrt(stiffness))
+    first, goal = norm(right), TOLERANCE[right.dtype.name] * tightness
     if right.dtype == jnp.float32:
         goal = jnp.maximum(goal, 3e-6 * first)
 
     def correct(state: tuple[Array, ...]) -> tuple[Array, ...]:
         rounds, solution, residual, size = state
         scale = jnp.where(size > 0, size, 1)
-        gain = jnp.maximum(0.8 * goal / scale, ROUND_GAIN)
-        solution += scale * _conjugate_gradients(
-            quick, *(a.astype(jnp.float32) for a in (residual / scale, gain))
-        )
-        residual = right - precise.apply(solution)
+        scaled, gain = residual / scale, jnp.maximum(0.8 * goal / scale, ROUND_GAIN)
+        solution += scale * _steps(single, jnp.float32(scaled), jnp.float32(gain))
+        residual = right - precise.times(solution)
         return rounds + 1, solution, residual, norm(residual)
 
-    start = (jnp.int32(0), jnp.zeros_like(right), right, first)
+    start: tuple = (jnp.int32(0), jnp.zeros_like(right), right, first)
     _, solution, _, size = jax.lax.while_loop(
         lambda s: (s[0] < MAX_ROUNDS) & (s[3] > goal).any(), correct, start
     )
     return solution, size <= goal
 
 
-def _conjugate_gradients(
-    system: System, right: Float[Array, "N P"], goal: Float[Array, " P"]
-) -> Float[Array, "N P"]:
+def _steps(system: System, right: Vector, goal: Float[Array, "*P"]) -> Vector:
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         steps, solution, residual, direction, size = state
-        image = system.apply(direction)
+        image = system.times(direction)
         length = _ratio(size, _dot(direction, image))
         residual -= length * image
         guess = system.precondition(residual)
         new_size = _dot(residual, guess)
-        return (
-            steps + 1,
-            solution + length * direction,
-            residual,
-            guess + _ratio(new_size, size) * direction,
-            new_size,
-        )
+        turned = guess + _ratio(new_size, size) * direction
+        return steps + 1, solution + length * direction, residual, turned, new_size
 
     guess = system.precondition(right)
     start: tuple = (jnp.int32(0), jnp.zeros_like(right), right, guess, _dot(right, guess))
     return jax.lax.while_loop(lambda s: (s[0] < MAX_STEPS) & (s[4] > goal**2).any(), step, start)[1]
 
 
-def _dot(a: Float[Array, "N P"], b: Float[Array, "N P"]) -> Float[Array, " P"]:
+def _dot(a: Vector, b: Vector) -> Float[Array, "*P"]:
     return (a * b).sum(0)
 
 

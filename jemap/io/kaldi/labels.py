@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float, Int
 
-from jemap.arrow import from_numpy, to_numpy
 from jemap.errors import JemapError
 from jemap.io.kaldi.entries import ALIGNMENTS, CELL, Kind, entries
 from jemap.io.kaldi.specifiers import Specifier
-from jemap.tokens import Soft, Tokens
+from jemap.tables.arrow import from_numpy, to_numpy
+from jemap.tables.tokens import Soft, Tokens
 
 
 class FrameLabels:

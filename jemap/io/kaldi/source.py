@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from jemap.arrow import from_list, from_numpy, to_numpy
 from jemap.errors import JemapError
 from jemap.io.kaldi.entries import ALIGNMENTS, FEATURES, POSTERIORS, entries
 from jemap.io.kaldi.labels import FrameLabels, likeliest
 from jemap.io.kaldi.specifiers import specifiers
-from jemap.io.source import Rows, Source, all_usable, first_bad_value
-from jemap.tokens import Columns, Tokens
+from jemap.io.source import Excerpt, Source, all_usable, first_bad_value
+from jemap.tables.arrow import from_list, from_numpy, to_numpy
+from jemap.tables.tokens import Columns, Tokens
 
 BATCH_VALUES = 1 << 22
 
@@ -22,7 +22,7 @@ class Archives(Source):
     """Tokens from `ark` and `scp` files. Without `utt2spk`, each utterance is a speaker.
 
     Utterances that lack labels, when there are archives of labels, are left out and counted. `hard` turns
-    posteriors into their likeliest class, and `name_frames` puts utterances and frames in `Rows.names`.
+    posteriors into their likeliest class, and `name_frames` puts utterances and frames in `Excerpt.names`.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Archives(Source):
     def share(self, rank: int, size: int) -> None:
         self._features = self._features[rank::size]
 
-    def _read(self) -> Iterator[Rows]:
+    def _read(self) -> Iterator[Excerpt]:
         labels = FrameLabels(self._labels, self._kind) if self._labels else None
         keys, matrices, taken, size, width = [], [], [], 0, 0
         for index, specifier in enumerate(self._features):
@@ -88,7 +88,7 @@ class Archives(Source):
         labels: FrameLabels | None,
         taken: list[bytes],
         done: float,
-    ) -> Rows:
+    ) -> Excerpt:
         x, lengths = np.concatenate(matrices), np.fromiter(map(len, matrices), np.int64)
         if not all_usable(x, self._scale):
             for key, matrix in zip(keys, matrices, strict=True):
@@ -104,7 +104,7 @@ class Archives(Source):
             names |= {"utterance": _repeated(keys, lengths), "frame": from_numpy(frames)}
             names |= {"label": classes} if isinstance(classes, pa.Array) else {}
         tokens = Tokens(x, classes, speakers, weights)
-        return Rows(likeliest(tokens) if self._hard else tokens, None, names, done)
+        return Excerpt(likeliest(tokens) if self._hard else tokens, None, names, done)
 
     def _look_up(self, utterances: list[bytes]) -> list[bytes]:
         try:

@@ -1,0 +1,138 @@
+"""How well tokens fit each of a speaker's classes: the density N(μ̂_k, S_k + R_k), and Bayes' rule.
+
+There are two rules for R_k. `Exact` takes the speaker's own, as the paper does. `Table` approximates it from the
+counts, so that only the means have to be solved for.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jemap.core.namespace import Array, namespace
+from jemap.core.posterior import Posterior, posterior
+from jemap.core.prior import Prior, symmetric, triangular_inverse, whitened
+from jemap.core.stats import Stats, each_times
+from jemap.errors import JemapError
+
+LEVELS = np.array([0, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 2, 4, 16])  # tokens in each of the other classes
+# Whole counts often fall just halfway, where rounding must not decide.
+_BETWEEN_LEVELS = np.convolve(LEVELS / (LEVELS + 1), [0.5, 0.5], "valid") + 1e-9
+
+
+class Predictive(NamedTuple):
+    """The distribution of a speaker's next token in each class, along axes in which it is uncorrelated."""
+
+    basis: Array  # from which the rule's `axes` gives those axes
+    origin: Float[Array, " D"]  # near the tokens, so that an offset in the features costs no digits
+    centres: Float[Array, "C D"]
+    precisions: Float[Array, "C D"]
+    log_det: Float[Array, " C"]  # of S_k + R_k
+
+
+class Scores(NamedTuple):
+    log_density: Float[Array, "T C"]
+    distance: Float[Array, "T C"]  # squared Mahalanobis
+
+
+class Exact(NamedTuple):
+    noise: Float[Array, "C D D"]
+
+    @property
+    def exact(self) -> bool:
+        """Whether `predictive` needs R_k."""
+        return True
+
+    def predictive(self, counts: Float[Array, " C"], found: Posterior) -> Predictive:
+        xp, origin = namespace(*found), found.means[0]
+        axes = _whiteners(self.noise + found.variances)
+        log_det = -2 * xp.log(xp.linalg.diagonal(axes)).sum(-1)
+        return Predictive(
+            axes, origin, each_times(axes, found.means - origin), xp.ones_like(found.means), log_det
+        )
+
+    def axes(self, basis: Float[Array, "C D D"]) -> Float[Array, "C D D"]:
+        return basis
+
+
+class Table(NamedTuple):
+    """Q_k(m) is the covariance left in class k's mean when it has no tokens, and every other class has m.
+
+    A speaker takes the level m nearest to their counts, and R_k ≈ (Q_k(m)⁻¹ + n_k S_k⁻¹)⁻¹. That is diagonal along the
+    axes that diagonalise S_k and Q_k(m) together, and exact for equal counts that are at a level.
+    """
+
+    bases: Float[Array, "L C D D"]  # along which S_k is the identity
+    variances: Float[Array, "L C D"]  # of Q_k(m)
+    log_det: Float[Array, " C"]  # of S_k
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    @classmethod
+    def of(cls, prior: Prior) -> "Table":
+        form, bases, variances = whitened(prior), [], []
+        for level in LEVELS:
+            blocks = posterior(form, Stats(np.full(len(form.mean), level), form.mean)).variances
+            heard, axes = np.linalg.eigh(form.whiten @ blocks @ form.whiten.mT)
+            bases.append(axes.mT @ form.whiten)
+            variances.append(
+                heard.clip(min=0) / np.maximum(1 - level * heard, 1e-12)
+            )  # less the class's own tokens
+        return cls(np.stack(bases), np.stack(variances), form.log_det)
+
+    def predictive(self, counts: Float[Array, " C"], found: Posterior) -> Predictive:
+        xp, origin = namespace(*found), found.means[0]
+        level = ((counts / (counts + 1)).mean() > _BETWEEN_LEVELS).sum()
+        variances = 1 + self.variances[level] / (1 + counts[:, None] * self.variances[level])
+        centres = each_times(self.axes(level), found.means - origin)
+        return Predictive(level, origin, centres, 1 / variances, self.log_det + xp.log(variances).sum(-1))
+
+    def axes(self, basis: Array) -> Float[Array, "C D D"]:
+        return self.bases[basis]
+
+
+Rule = Exact | Table
+
+
+class Classifier(NamedTuple):
+    """All that scoring takes of a model."""
+
+    prior: Prior
+    rule: Rule
+    class_probs: Float[Array, " C"]
+    projection: Float[Array, "D_in D"] | None
+
+
+def scores(rule: Rule, predictive: Predictive, x: Float[Array, "T D"]) -> Scores:
+    classes, features = predictive.centres.shape
+    along = rule.axes(predictive.basis).reshape(-1, features) @ (x - predictive.origin).T
+    offsets = along.reshape(classes, features, len(x)) - predictive.centres[..., None]
+    distance = (predictive.precisions[..., None] * offsets**2).sum(1).T
+    return Scores(-0.5 * (distance + predictive.log_det + features * float(np.log(2 * np.pi))), distance)
+
+
+def probabilities(log_density: Float[Array, "T C"], class_probs: Float[Array, " C"]) -> Float[Array, "T C"]:
+    """Bayes' rule. A token too far from every class for floating point gets NaN."""
+    xp = namespace(log_density, class_probs)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        log_odds = log_density + xp.log(class_probs)
+        odds = xp.exp(log_odds - log_odds.max(-1, keepdims=True))
+    return odds / odds.sum(-1, keepdims=True)
+
+
+def require_scored(values: np.ndarray) -> None:
+    if np.isnan(values.sum()):
+        raise JemapError(
+            "a token is too far from every class to be scored; check its features and their units"
+        )
+
+
+def _whiteners(covariances: Float[Array, "C D D"]) -> Float[Array, "C D D"]:
+    """Lower triangular V, with Vᵀ V the inverse of each covariance."""
+    if namespace(covariances) is np:
+        return triangular_inverse(np.linalg.cholesky(covariances))
+    from jemap.core.linalg import whiteners  # which imports JAX
+
+    return whiteners(symmetric(covariances))

@@ -1,0 +1,67 @@
+"""From tokens to counts and sums, which are all that the posterior needs of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jemap.core.namespace import Array, namespace
+from jemap.core.prior import Whitened
+
+
+class Stats(NamedTuple):
+    """The number and the sum of a speaker's tokens in each class. Those of two lots of tokens add."""
+
+    counts: Float[Array, "*P C"]
+    sums: Float[Array, "*P C D"]
+
+    def plus(self, other: "Stats") -> "Stats":
+        return Stats(self.counts + other.counts, self.sums + other.sums)
+
+    def times(self, weight: Float[Array, ""]) -> "Stats":
+        return Stats(weight * self.counts, weight * self.sums)
+
+
+def accumulate(x: Float[Array, "T D"], shares: Float[Array, "T C"]) -> Stats:
+    """`shares` says how much of each token goes to each class."""
+    return Stats(shares.sum(0), shares.T @ x)
+
+
+def add_by(
+    totals: Float[Array, "G D"],
+    groups: Int[Array, " N"],
+    values: Float[Array, "N D"],
+    weights: Float[Array, " N"] | None = None,
+    starts: Int[np.ndarray, " N+1"] | None = None,
+) -> Float[Array, "G D"]:
+    """`totals`, with each weighted row of `values` added to its group's.
+
+    NumPy adds in place, at a cost that does not grow with the number of groups. There a row may also be in several
+    groups: given `starts`, row i has groups[starts[i] : starts[i + 1]].
+    """
+    if namespace(totals) is not np:
+        return totals.at[groups].add(values if weights is None else weights[:, None] * values)
+    from scipy.sparse import csc_array
+
+    touched, places = np.unique_inverse(groups) if len(totals) > 2 * len(groups) else (slice(None), groups)
+    weights = np.ones(len(groups)) if weights is None else weights
+    starts = np.arange(len(values) + 1) if starts is None else starts
+    current = totals[touched]
+    current += csc_array((weights, places, starts), (len(current), len(values))) @ values
+    totals[touched] = current
+    return totals
+
+
+def centred(mean: Float[Array, "C D"], stats: Stats) -> Float[Array, "C D"]:
+    """N (A − μ0), where A holds the class averages. The sum of an unheard class is ignored, unless it is NaN."""
+    counts = stats.counts[:, None]
+    return stats.sums * (counts > 0) - counts * mean
+
+
+def deviations(form: Whitened, stats: Stats) -> Float[Array, "C D"]:
+    """N (A − μ0), whitened."""
+    return each_times(form.whiten, centred(form.mean, stats))
+
+
+def each_times(matrices: Float[Array, "C M N"], vectors: Float[Array, "C N"]) -> Float[Array, "C M"]:
+    return namespace(matrices, vectors).einsum("cmn,cn->cm", matrices, vectors)

@@ -1,0 +1,178 @@
+"""Learning the prior from a corpus, by marginal likelihood. docs/model.md explains the steps."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jemap.arrays import log_evidence
+from jemap.batching import computing
+from jemap.core.prior import Prior, symmetric, transform_blocks
+from jemap.errors import JemapError
+from jemap.learn import moments, outliers
+from jemap.learn.corpus import Averages, Batch, Corpus, narrowed, reduce, survey
+from jemap.learn.dense import fit_dense
+from jemap.learn.factor import FactorFit, held_out_count, score
+from jemap.learn.noise import Noise, estimate_noise
+from jemap.learn.optimise import Fitted
+from jemap.learn.projection import MOST_AXES, Projection, learn_projection
+from jemap.learn.settings import Settings
+from jemap.learn.speakers import Packed
+from jemap.report import Report
+
+__all__ = ["Batch", "Corpus", "Fit", "Settings", "check_size", "learn", "log_likelihood"]
+
+MAX_CLASSES, MAX_FEATURES, MAX_MEANS = 20_000, 8192, 8_000_000
+CELL_NUMBERS = 2**27  # a fit draws as many speakers as have this many numbers in their class averages,
+MOST_SPEAKERS = 250_000  # and no more than this
+WORTH_DENSE = 5e-3  # nats for each coordinate of a held-out average
+
+
+class Fit(NamedTuple):
+    prior: Prior
+    projection: Float[np.ndarray, "D E"] | None  # the prior is over x @ projection
+    frequencies: Float[np.ndarray, " C"]
+    report: Report
+
+
+def check_size(classes: int, features: int) -> None:
+    if classes > MAX_CLASSES:
+        raise JemapError(
+            f"there are over {MAX_CLASSES:,} classes, which is the limit. Is the right column the label?"
+        )
+    if features > MAX_FEATURES:
+        raise JemapError(f"there are {features:,} features, and the limit is {MAX_FEATURES:,}")
+    if classes * features > MAX_MEANS:
+        raise JemapError(f"{classes:,} classes times {features:,} features passes the limit of {MAX_MEANS:,}")
+
+
+def learn(corpus: Corpus, settings: Settings) -> Fit:
+    check_size(corpus.classes, corpus.features)
+    if corpus.speakers < 2:
+        raise JemapError("learning how speakers differ takes at least 2 speakers, and these tokens have 1")
+    notes, plain = [], settings.plain
+    most = min(
+        MOST_SPEAKERS,
+        max(CELL_NUMBERS // (max(corpus.classes * min(corpus.features, MOST_AXES), 2 * corpus.features)), 50),
+    )
+    drawn = narrowed(corpus, most)
+    if drawn.speakers < corpus.speakers:
+        notes.append(f"fitted on a random {drawn.speakers:,} of the {corpus.speakers:,} speakers")
+
+    with computing():
+        settings.begin("reducing the tokens")
+        first = survey(drawn)
+        _check_classes(first.tokens)
+        fences = [] if plain else outliers.fences(first)
+        sample = first.sample.take(outliers.inside(fences, first.sample))
+        origins = outliers.class_means(sample, first.origins)
+        projection = learn_projection(sample, origins, wide=not plain or origins.size > settings.max_dense)
+        # Machines that round differently could turn an axis round, so all take process 0's.
+        origins, *matrices = corpus.team.first([origins, *projection])
+        projection = Projection(*matrices)
+
+        def prepare(batch: Batch) -> Batch:
+            return projection.unflattered(batch.take(outliers.inside(fences, batch)) if fences else batch)
+
+        origins = projection(origins)
+        cells = reduce(drawn, origins, prepare)
+        if left_out := int(first.counts.sum() - cells.counts.sum()):
+            notes.append(f"tokens far from their class were left out of the prior: {left_out:,}")
+        if projection.matrix is not None:
+            notes.append(_describe(projection.matrix))
+        found = estimate_noise(cells, settings.noise, plain, projection(sample.x).var(0))
+        if found.assumed:
+            notes.append("hardly any speaker repeats a class, so the token noise was assumed, not measured")
+
+        # The fit works where the pooled noise is the identity, and so does not depend on the features' units.
+        colour = np.linalg.cholesky(found.pooled)
+        whiten = np.linalg.inv(colour).T
+        cells = cells.transformed(whiten)
+        fitted = _fit(cells, found.transformed(whiten), origins @ whiten, settings)
+        prior = _in_units(fitted.prior, origins, colour)
+    report = Report(
+        fitted.converged,
+        fitted.passes,
+        float(fitted.strength),
+        corpus.speakers,
+        int(first.tokens.sum()),
+        tuple(notes),
+    )
+    *fields, said = corpus.team.gather(report, "reporting")[0]
+    prior, report = Prior(*corpus.team.first(prior)), Report(*fields, tuple(said))  # type: ignore[call-arg]
+    return Fit(prior, projection.matrix, first.tokens / first.tokens.sum(), report)
+
+
+def log_likelihood(prior: Prior, tokens: Batch) -> float:
+    """Of every token, with the speakers' means integrated out: the averages' evidence, and the scatter about them."""
+    cells = reduce(Corpus(lambda: [tokens], int(tokens.owners.max()) + 1, *prior.mean.shape), prior.mean)
+    counts, features = cells.counts, prior.mean.shape[1]
+    evidence = log_evidence(prior._replace(mean=0 * prior.mean), *cells.stats).sum()
+    scatter = (np.linalg.inv(prior.noise) * cells.scatter).sum()
+    constants = (
+        cells.repeats.sum(0) @ np.linalg.slogdet(2 * np.pi * prior.noise)[1]
+        + features * np.log(counts[counts > 0]).sum()
+    )
+    return float(evidence - (scatter + constants) / 2)
+
+
+def _fit(cells: Averages, noise: Noise, origins: np.ndarray, settings: Settings) -> Fitted:
+    structure, hyperprior = settings.structure, settings.hyperprior
+    if structure == "map":
+        return Fitted(moments.classical(cells, noise.estimate))
+    if structure == "shift":
+        return Fitted(moments.shift(cells, noise.estimate).prior(noise.estimate))
+    speakers, cost = len(cells.counts), np.inf
+    if structure == "full" and origins.size <= settings.max_dense:
+        everyone = Packed(cells)
+        # The fewer classes a speaker says, the more passes it takes.
+        cost = (
+            everyone.flops
+            * min(1, settings.pilot_speakers / speakers)
+            / np.mean(cells.counts > 0).clip(min=0.03)
+        )
+        if cost < settings.dense_is_cheap or hyperprior != "auto":
+            return fit_dense(everyone, speakers, noise, origins, settings)
+    elif structure == "full" and hyperprior != "auto":
+        raise JemapError(
+            f"classes times features is {origins.size:,}; above {settings.max_dense:,} the prior takes "
+            'the factor form, which needs hyperprior="auto"'
+        )
+    factors = FactorFit(cells, noise.estimate, origins, settings)
+    if cost < settings.dense_is_hopeless:
+        seen = min(speakers - held_out_count(speakers), 2 * settings.pilot_speakers)
+        if (
+            score(fit_dense(everyone, seen, noise, origins, settings).prior, cells)
+            > factors.score + WORTH_DENSE
+        ):
+            return fit_dense(everyone, speakers, noise, origins, settings)
+    settings.begin(f"fitting a factor prior of rank {factors.rank} on all speakers")
+    return factors.on_everyone()
+
+
+def _in_units(prior: Prior, origins: Float[np.ndarray, "C D"], colour: Float[np.ndarray, "D D"]) -> Prior:
+    if not all(np.isfinite(part).all() for part in prior if part is not None):
+        raise JemapError("an iteration of the fit turned NaN; look for features with enormous values")
+
+    mean, noise = origins + prior.mean @ colour.T, symmetric(colour @ prior.noise @ colour.T)
+    if prior.cov is None:
+        return Prior.factor(
+            mean, colour @ prior.loadings, symmetric(colour @ prior.residual @ colour.T), noise
+        )
+    blocks = np.broadcast_to(colour, noise.shape)
+    return Prior.dense(mean, symmetric(transform_blocks(blocks, prior.cov, blocks)), noise)
+
+
+def _describe(projection: Float[np.ndarray, "D E"]) -> str:
+    features, kept = projection.shape
+    if np.isin(projection, (0, 1)).all():
+        return f"{features - kept} of the {features} features are constant or follow from the others, and are not used"
+    return f"the {features} features are projected to {kept}"
+
+
+def _check_classes(tokens: Float[np.ndarray, " C"]) -> None:
+    if (tokens == 1).sum() > max(tokens.sum() / 2, 10):
+        raise JemapError(
+            f"{(tokens == 1).sum():,} of the {len(tokens):,} classes have a single token. "
+            "Is the right column the label?"
+        )

@@ -1,0 +1,170 @@
+"""A prior with names: its classes, its features, and the way from a user's units to its coordinates."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jemap.core.prior import Prior, frozen
+from jemap.core.scoring import Classifier, Exact, Table
+from jemap.costs import class_probabilities
+from jemap.errors import JemapError
+from jemap.io.store import StoredModel
+from jemap.report import Report
+from jemap.tables import arrow
+from jemap.tables.inputs import as_floats, as_ids, as_matrix, as_tokens, listed
+from jemap.tables.names import Ids, Names, as_numpy
+from jemap.tables.scales import rescale, scale_named
+from jemap.tables.tokens import Columns, Tokens
+
+_NO_COLUMNS = Columns()
+
+
+class Population:
+    """What a model says of speakers in general, which is all that their profiles need of it. It never changes.
+
+    The prior lives in the model's coordinates: the features put on `scale`, times `projection`.
+    """
+
+    def __init__(
+        self,
+        prior: Prior,
+        classes: Any,
+        class_probs: Any = "equal",
+        columns: Columns = _NO_COLUMNS,
+        scale: str | None = None,
+        projection: Float[np.ndarray, "D_in D"] | None = None,
+        report: Report | None = None,
+        scoring: str = "exact",
+    ) -> None:
+        if scoring not in ("exact", "table"):
+            raise JemapError(f"scoring must be 'exact' or 'table', not {scoring!r}")
+        self.prior = _on_host(prior)
+        self.class_names = _distinct(classes, len(self.prior.mean))
+        self.labels = self.class_names.take(np.arange(len(self.class_names)))
+        self.classes = as_numpy(self.labels)
+        self.classes.flags.writeable = False
+        self.class_probs = frozen(class_probabilities(class_probs, self.classes.tolist()))
+        self.projection = None if projection is None else _checked(projection, self.prior.mean.shape[1])
+        self.width = self.prior.mean.shape[1] if self.projection is None else len(self.projection)
+        self.columns = columns._replace(features=_feature_names(columns.features, self.width))
+        self.scale = scale
+        self._inverse = scale_named(scale).inverse
+        self.report, self.scoring = report, scoring
+
+    @property
+    def record(self) -> StoredModel:
+        """The arguments that make this model."""
+        rest = self.columns, self.scale, self.projection, self.report, self.scoring
+        return StoredModel(self.prior, self.labels, self.class_probs, *rest)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), tuple(self.record)
+
+    @cached_property
+    def classifier(self) -> Classifier:
+        rule = Table.of(self.prior) if self.scoring == "table" else Exact(self.prior.noise)
+        return Classifier(self.prior, rule, self.class_probs, self.projection)
+
+    @cached_property
+    def features(self) -> tuple[str, ...]:
+        """The names of the features that come in: x0, x1, ... if they came without."""
+        return self.columns.features or numbered_features(self.width)
+
+    @cached_property
+    def projected(self) -> bool:
+        """Whether the coordinates mix features, and so have no units. Dropping features does not count."""
+        if self.projection is None:
+            return False
+        return not (np.isin(self.projection, (0, 1)).all() and (self.projection.sum(axis=0) == 1).all())
+
+    @property
+    def coordinates(self) -> tuple[str, ...]:
+        """The names of the prior's axes."""
+        if self.projection is None:
+            return self.features
+        if self.projected:
+            return tuple(f"projected_{axis + 1}" for axis in range(self.projection.shape[1]))
+        return tuple(self.features[kept] for kept in self.projection.argmax(axis=0))
+
+    def transform(self, x: Any) -> Float[np.ndarray, "N D"]:
+        """Tokens in the model's coordinates."""
+        return self.project(self.rescale(as_matrix(x, self.columns.features)[0]))
+
+    def to_units(self, points: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        """Coordinates in the units that came in. Projected coordinates stay as they are."""
+        return points if self.projected else self._inverse(points)
+
+    def rescale(
+        self, x: Float[np.ndarray, "N D_in"], where: Callable[[int], str] = "row {}".format
+    ) -> Float[np.ndarray, "N D_in"]:
+        """Checked tokens on the model's scale, which is how profiles sum them."""
+        if x.shape[1] != self.width:
+            raise JemapError(
+                f"the tokens have {x.shape[1]} features, and the model {self.width}: {listed(self.features)}"
+            )
+        return rescale(x, self.scale, self.features, where)
+
+    def project(self, rescaled: Float[np.ndarray, "*shape D_in"]) -> Float[np.ndarray, "*shape D"]:
+        rescaled = np.asarray(rescaled, np.float64)
+        return rescaled if self.projection is None else rescaled @ self.projection
+
+    def tokens(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> Tokens:
+        """A batch of tokens, with a frame's columns matched to the model's features."""
+        return as_tokens(x, labels, speakers, weights, self.columns.features, self.classes)
+
+    def class_indices(self, labels: Ids | None, size: int = 0) -> Int[np.ndarray, " N"]:
+        """Each label's place among the classes, or -1 for a null. None stands for `size` nulls."""
+        if labels is None:
+            return np.full(size, -1, np.int32)
+        indices = self.class_names.find(labels)
+        if np.count_nonzero(indices < 0) > labels.null_count:
+            unknown = labels[int(((indices < 0) & arrow.to_numpy(labels.is_valid())).argmax())].as_py()
+            known = listed(self.classes.tolist())
+            raise JemapError(f"the model does not know the label {unknown!r}: its classes are {known}")
+        return indices
+
+    def with_class_probs(self, class_probs: Any) -> Self:
+        """The same model with other class probabilities: "equal", a mapping from class, or a sequence."""
+        return type(self)(*self.record._replace(class_probs=class_probs))
+
+    def __repr__(self) -> str:
+        scale = f", {self.scale} scale" if self.scale else ""
+        projected = f", projected to {len(self.coordinates)}" if self.projected else ""
+        return f"Model({len(self.classes)} classes, {self.width} features{scale}{projected})"
+
+
+def numbered_features(width: int) -> tuple[str, ...]:
+    return tuple(f"x{index}" for index in range(width))
+
+
+def _on_host(prior: Prior) -> Prior:
+    if not isinstance(prior, Prior):
+        raise JemapError(f"a model needs a jemap.Prior, not {type(prior).__name__}")
+    return Prior(*(None if part is None else frozen(np.asarray(part, np.float64)) for part in prior))
+
+
+def _distinct(classes: Any, size: int) -> Names:
+    given = as_ids(classes, "classes")
+    names = Names(given)
+    if len(given) != size or given.null_count:
+        raise JemapError(f"the prior has {size} classes, but {len(given) - given.null_count} are named")
+    if len(names) != size:
+        raise JemapError(f"class {Counter(given.to_pylist()).most_common(1)[0][0]!r} is named twice")
+    return names
+
+
+def _checked(projection: Any, axes: int) -> Float[np.ndarray, "D_in D"]:
+    projection = as_floats(projection, "the projection")
+    if projection.ndim != 2 or projection.shape[1] != axes or not np.isfinite(projection).all():
+        raise JemapError(f"the projection must be finite, with shape (features, {axes})")
+    return frozen(projection)
+
+
+def _feature_names(features: Any, width: int) -> tuple[str, ...] | None:
+    if features is not None and not len(features) == len(set(features)) == width:
+        raise JemapError(f"the model has {width} features, so it needs {width} distinct names for them")
+    return None if features is None else tuple(features)

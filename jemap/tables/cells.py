@@ -1,0 +1,221 @@
+"""A cell is the count and the sum of one speaker's tokens in one class. Profiles are a table of them."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jemap.core.stats import Stats, add_by
+from jemap.errors import JemapError
+from jemap.groups import cuts, offsets_of
+from jemap.tables import arrow
+from jemap.tables.keys import KeyIndex, SmallKeyIndex, with_room
+from jemap.tables.names import Ids, Names, holders
+
+_GRID_LIMIT = (
+    256  # up to this many numbers a speaker, room for unheard classes costs less than finding the heard
+)
+_SLOTS_LIMIT = (
+    4  # up to this many classes a feature, a slot for every class takes less room than two heard ones
+)
+_MERGED_BYTES = 1 << 20
+
+Rows = Int[np.ndarray, " P"]
+
+
+class Heard(NamedTuple):
+    """The cells that hold tokens, in order of speaker and then of class."""
+
+    owners: Int[np.ndarray, " cells"]  # positions among the speakers that were asked for
+    labels: Int[np.ndarray, " cells"]
+    slots: Int[np.ndarray, " cells"]  # rows of `totals`
+
+
+class Part(NamedTuple):
+    """Which speakers a process holds, where several share them out."""
+
+    rank: int = 0
+    size: int = 1
+
+
+WHOLE = Part()
+
+
+class Cells:
+    """Counts and sums that grow in place, at a cost that depends only on what is added.
+
+    A speaker keeps their row for good. A row's stamp is 0 once it is deleted, and otherwise moves
+    whenever its totals do, so that a live loop can tell when to look again.
+    """
+
+    def __init__(self, classes: int, width: int, part: Part = WHOLE) -> None:
+        self.classes, self.width, self.part = classes, width, part
+        self.names = Names()
+        self.totals: Float[np.ndarray, "cells 1+D"] = np.zeros((0, 1 + width))  # a count, then the sums
+        self.stamps = np.zeros(0, np.int64)
+        self.clock = 0
+        self._size = 0
+        self._index: KeyIndex | SmallKeyIndex | None = None
+        if classes * (1 + width) > _GRID_LIMIT:
+            self._index = KeyIndex() if classes > _SLOTS_LIMIT * width else SmallKeyIndex()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"totals": self.used, "stamps": self.stamps[: len(self.names)]}
+
+    @property
+    def rows(self) -> Rows:
+        return np.flatnonzero(self.stamps[: len(self.names)])
+
+    @property
+    def used(self) -> Float[np.ndarray, "cells 1+D"]:
+        return self.totals[: self._size]
+
+    def find(self, speakers: Ids) -> Rows:
+        """Each speaker's row, or -1."""
+        self.require_held(speakers)
+        rows = self.names.find(speakers)
+        if len(self.names):
+            rows[self.stamps.take(rows) == 0] = -1
+        return rows
+
+    def require(self, speakers: Ids) -> Rows:
+        """Each speaker's row, where all must have one."""
+        rows = self.find(speakers)
+        if (rows < 0).any():
+            unknown = arrow.whole(speakers)[int(rows.argmin())].as_py()
+            raise JemapError(f"there is no profile of speaker {unknown!r}")
+        return rows
+
+    def require_held(self, speakers: Ids) -> None:
+        """Another process's speaker must not pass for an unknown one, and quietly get the prior."""
+        if self.part != WHOLE:
+            names = Names(speakers)
+            ranks = holders(names.keys, self.part.size)
+            if len(others := np.flatnonzero(ranks != self.part.rank)):
+                raise JemapError(
+                    f"speaker {names.take(others[:1])[0].as_py()!r} is held by process {ranks[others[0]]}, "
+                    f"and this is {self.part.rank}. Ask there, or save the profiles and load those you need"
+                )
+
+    def admit(self, speakers: Ids) -> Rows:
+        """Each speaker's row, making one for those who have none."""
+        known = len(self.names)
+        rows = self.names.add(speakers)
+        if rows.min(initial=0) < 0:  # `add` does not check its bounds
+            raise JemapError(f"row {rows.argmin()} has no speaker")
+        self.stamps = with_room(self.stamps, len(self.names))
+        self.touch(np.arange(known, len(self.names)))
+        return rows
+
+    def reserve(self, speakers: int) -> None:
+        """Spare the copies that growing to this many speakers would take."""
+        self.totals = with_room(self.totals, speakers * (self.classes if self._index is None else 1))
+
+    def touch(self, rows: Rows | int) -> None:
+        self.clock += 1
+        self.stamps[rows] = self.clock
+
+    def slots(self, rows: Rows, labels: Int[np.ndarray, " P"]) -> Int[np.ndarray, " P"]:
+        """Where these speakers' totals for these classes are, making room for any that are new."""
+        cells = rows * self.classes + labels
+        slots = cells if self._index is None else self._index.add(cells.view(np.uint64)[:, None])
+        size = len(self.names) * self.classes if self._index is None else len(self._index)
+        self.totals = with_room(self.totals, size)
+        self.totals[self._size : size] = 0  # memory that is read before it is written gets no huge pages
+        self._size = size
+        return slots
+
+    def add(
+        self,
+        slots: Int[np.ndarray, " shares"],
+        x: Float[np.ndarray, "N D"],
+        weights: Float[np.ndarray, " shares"],
+        starts: Int[np.ndarray, " N+1"] | None = None,
+    ) -> None:
+        """Add tokens to their slots. Given `starts`, token i is shared among slots[starts[i] : starts[i + 1]]."""
+        counted = np.empty((len(x), 1 + self.width))
+        counted[:, 0], counted[:, 1:] = 1, x
+        add_by(self.used, slots, counted, weights, starts)
+
+    def heard(self, rows: Rows) -> Heard:
+        """The cells of these speakers. Row -1 has none."""
+        cells = (rows[:, None] * self.classes + np.arange(self.classes)).ravel()
+        slots = cells if self._index is None else self._index.find(cells.view(np.uint64)[:, None])
+        held = np.flatnonzero((slots >= 0) & (slots < self._size))
+        held = held[self.totals[slots.take(held), 0] > 0]
+        owners, labels = np.divmod(held, self.classes)
+        return Heard(owners, labels, slots.take(held))
+
+    def blocks(
+        self, max_bytes: int, max_speakers: int, only: Rows | None = None
+    ) -> Iterator[tuple[Rows, Heard]]:
+        """All the speakers, or `only` some distinct ones, and their cells, a few at a time."""
+        rows, max_cells = self.rows if only is None else only, max_bytes // (8 * (1 + self.width))
+        if self._index is None:
+            for start in range(0, len(rows), step := max(1, min(max_cells // self.classes, max_speakers))):
+                yield rows[start : start + step], self.heard(rows[start : start + step])
+            return
+        # Where few of many classes are heard, going through all cells beats asking for each class.
+        positions = np.full(len(self.names) + 1, -1)
+        positions[rows] = np.arange(len(rows))
+        cell_rows, labels = np.divmod(self._index.keys[:, 0].view(np.int64), self.classes)
+        owners = positions.take(cell_rows)
+        slots = np.flatnonzero((owners >= 0) & (self.used[:, 0] > 0))
+        slots = slots[np.argsort(owners[slots] * self.classes + labels[slots])]
+        sizes = np.bincount(owners[slots], minlength=len(rows))
+        starts = offsets_of(sizes)
+        for first, last in pairwise(cuts(sizes, max_cells, max_speakers)):
+            mine = slots[starts[first] : starts[last]]
+            yield rows[first:last], Heard(owners[mine] - first, labels[mine], mine)
+
+    def counts(self, rows: Rows) -> Float[np.ndarray, "P C"]:
+        (owners, labels, slots), counts = self.heard(rows), np.zeros((len(rows), self.classes))
+        counts[owners, labels] = self.totals[slots, 0]
+        return counts
+
+    def stats(self, rows: Rows, projection: Float[np.ndarray, "D_in D"] | None = None) -> Stats:
+        """These speakers' counts and projected sums, as the solvers take them."""
+        owners, labels, slots = self.heard(rows)
+        width = self.width if projection is None else projection.shape[1]
+        counts, sums = np.zeros(len(rows) * self.classes), np.zeros((len(rows) * self.classes, width))
+        cells, step = owners * self.classes + labels, 1 + _MERGED_BYTES // (8 * self.width)
+        for start in range(0, len(slots), step):
+            totals, places = (
+                self.totals.take(slots[start : start + step], axis=0),
+                cells[start : start + step],
+            )
+            counts[places], sums[places] = (
+                totals[:, 0],
+                totals[:, 1:] if projection is None else totals[:, 1:] @ projection,
+            )
+        return Stats(counts.reshape(-1, self.classes), sums.reshape(-1, self.classes, width))
+
+    def merge(
+        self,
+        other: "Cells",
+        relabel: Int[np.ndarray, " C"] | None = None,
+        features: np.ndarray | None = None,
+        only: Rows | None = None,
+    ) -> None:
+        """Add another's totals. Its class k is class relabel[k] here, and features[d] there is d here."""
+        self.reserve(len(other.names if only is None else only))
+        for theirs, (owners, labels, their_slots) in other.blocks(_MERGED_BYTES, _MERGED_BYTES, only):
+            totals = other.totals.take(their_slots, axis=0)
+            if features is not None and (np.diff(features) != 1).any():
+                totals[:, 1:] = totals[:, 1 + features]
+            rows = self.admit(other.names.take(theirs))
+            slots = self.slots(rows[owners], labels if relabel is None else relabel[labels])
+            self.totals[slots] += totals
+            self.touch(rows)
+
+    def scale(self, factor: float) -> None:
+        self.used[:] *= factor
+        self.touch(self.rows)
+
+    def delete(self, rows: Rows) -> None:
+        for some in np.array_split(rows, 1 + len(rows) * self.classes // _MERGED_BYTES):
+            self.totals[self.heard(some).slots] = 0
+        self.stamps[rows] = 0
+        self.clock += 1
