@@ -9,11 +9,12 @@ import resource
 import sys
 
 import numpy as np
+import pyarrow
 
 import jemap
 from bench import report
 from bench.problems import make_counts, make_prior, make_tokens
-from jemap.learn import dense
+from jemap.training import fit_batches
 
 
 def corpus(prior, speakers, mean_count, seed):
@@ -41,13 +42,11 @@ def wide(classes, features, mean_count):
 def many():
     prior = make_prior("dense", 10, 16)
     tokens, unseen = corpus(prior, 100_000, 3, 1), corpus(prior, 5000, 3, 2)
-    counts, sums = np.zeros((5000, 10)), np.zeros((5000, 10, 16))
-    np.add.at(counts, (unseen[2], unseen[1]), 1)
-    np.add.at(sums, (unseen[2], unseen[1]), unseen[0])
+    counts, sums = jemap.accumulate(*unseen, shape=(5000, 10))
     report.header("100,000 speakers, C 10, D 16", "Seconds", "Held-out evidence a speaker")
-    for name, limit in ("Mini-batches (the default)", dense.FULL_PASS_FLOPS), ("Full passes", np.inf):
-        dense.FULL_PASS_FLOPS = limit
-        seconds, model = report.timed(jemap.fit, *tokens)
+    batch = jemap.Tokens(tokens[0], pyarrow.array(tokens[1]), pyarrow.array(tokens[2]))
+    for name, settings in ("Mini-batches (the default)", {}), ("Full passes", {"full_pass_flops": np.inf}):
+        seconds, model = report.timed(fit_batches, lambda: [batch], jemap.Columns(), **settings)
         report.row(name, f"{seconds:.0f}", f"{jemap.log_evidence(model.prior, counts, sums).mean():.3f}")
 
 

@@ -1,10 +1,13 @@
-"""The GPU table, on any CUDA machine: python -m bench.gpu [--anywhere]
+"""The GPU tables, on any CUDA machine that has JAX: python -m bench.gpu [--anywhere]
 
-It needs `pip install ".[cuda]"`, and `pip install torch` for the peer. C 26, D 16, ragged counts, float64, arrays
-on the device. `--anywhere` runs it small on whatever device there is, which checks the answers and little else.
+C 26, D 16, a dense prior and ragged counts. The solvers run on arrays that are on the device, beside batched PyTorch
+if it is there. Whole jobs go from NumPy arrays and back, beside the same machine's CPU. Every answer is checked.
+`--anywhere` runs it small on whatever device there is, which checks the answers and little else.
 """
 
 import os
+import pickle
+import subprocess
 import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too
@@ -15,7 +18,7 @@ from scipy.linalg import block_diag
 
 import jemap
 from bench import baseline, report
-from bench.problems import make_counts, make_prior, make_sums, make_tokens
+from bench.problems import make_counts, make_job, make_prior, make_sums
 
 CHECKED = 50
 
@@ -60,19 +63,15 @@ def error(prior, found, expected):
     )
 
 
-def main(anywhere):
-    on_gpu = jax.default_backend() == "gpu"
-    if not on_gpu and not anywhere:
-        sys.exit('JAX sees no GPU. On a CUDA machine, install it with pip install ".[cuda]"')
+def solvers(on_gpu):
     try:
         import torch
     except ImportError:
         torch = None
         print("PyTorch: skipped; install it with `pip install torch`")
     prior, rng = make_prior("dense", 26, 16), np.random.default_rng(0)
-    print(report.machine())
     report.header("Work", "Type", "Speakers a second", "Error", "First call, s", "PyTorch, a second", "Ratio")
-    for variances, speakers in (False, 500_000 if on_gpu else 2000), (True, 50_000 if on_gpu else 100):
+    for variances, speakers in (False, 262_144 if on_gpu else 2000), (True, 50_000 if on_gpu else 100):
         counts = make_counts("ragged", speakers, 26, rng)
         sums = make_sums(prior, counts, rng)
         expected = baseline.loop(baseline.heard_cholesky(prior), counts[:CHECKED], sums[:CHECKED], variances)
@@ -103,10 +102,60 @@ def main(anywhere):
                 f"{first:.1f}",
                 *peer,
             )
-    if on_gpu:
-        tokens = make_tokens(prior, make_counts("ragged", 100_000, 26, rng), rng)
-        print(f"\nDefault fit of 100,000 speakers: {report.timed(jemap.fit, *tokens)[0]:.0f} s")
+
+
+def whole_jobs(speakers):
+    """Seconds for a first and a later call of each job, and a sample of its answers."""
+    prior, rng = make_prior("dense", 26, 16), np.random.default_rng(0)
+    model, (enrol, test) = jemap.Model(prior, range(26), scoring="table"), make_job(prior, speakers, rng)
+    few = enrol[2] < speakers // 5
+    x, owners = enrol[0][few], enrol[2][few]
+    jobs = {
+        f"Adapt and predict, {speakers:,} speakers": lambda: model.adapt(*enrol).predict(test[0], test[2]),
+        f"Adapt without labels, {speakers // 5:,} speakers": lambda: model.adapt(x, None, owners).counts,
+    }
+    found = {}
+    for name, job in jobs.items():
+        first, answers = report.timed(job)
+        found[name] = first, report.best_time(job, repeats=3), answers[:10_000]
+    return found, enrol
+
+
+def on_the_cpu(speakers):
+    code = (
+        f"import pickle, sys, bench.gpu; pickle.dump(bench.gpu.whole_jobs({speakers})[0], sys.stdout.buffer)"
+    )
+    return pickle.loads(
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    )
+
+
+def jobs(speakers):
+    theirs, (ours, corpus) = on_the_cpu(speakers), whole_jobs(speakers)
+    report.header("Job", "Seconds", "First call, s", "The CPU, s", "Ratio")
+    for name, (first, seconds, answers) in ours.items():
+        _, cpu_seconds, expected = theirs[name]
+        if (agreeing := np.isclose(answers, expected, atol=1e-4).mean()) < 0.999:
+            sys.exit(f"{name}: only {agreeing:.2%} of the answers are the CPU's")
+        report.row(
+            name, f"{seconds:.2f}", f"{first:.1f}", f"{cpu_seconds:.2f}", f"{cpu_seconds / seconds:.1f}×"
+        )
+
+    (first, _), (seconds, model) = (report.timed(jemap.fit, *corpus) for _ in range(2))
+    truth = make_prior("dense", 26, 16)
+    unseen = make_job(truth, 200, np.random.default_rng(1))[0]
+    gap = (jemap.Model(truth, range(26)).log_likelihood(*unseen) - model.log_likelihood(*unseen)) / unseen[
+        0
+    ].size
+    if not gap < 0.1:
+        sys.exit(f"the fitted prior is {gap:.2f} nats a number behind the true one")
+    report.row(f"Default fit, {speakers:,} speakers", f"{seconds:.1f}", f"{first:.1f}", "", "")
 
 
 if __name__ == "__main__":
-    main("--anywhere" in sys.argv)
+    on_gpu = jax.default_backend() == "gpu"
+    if not on_gpu and "--anywhere" not in sys.argv:
+        sys.exit('JAX sees no GPU. On a CUDA machine, install it with pip install ".[cuda]"')
+    print(report.machine())
+    solvers(on_gpu)
+    jobs(100_000 if on_gpu else 200)

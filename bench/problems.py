@@ -67,5 +67,23 @@ def make_tokens(prior, counts, rng, means=None):
     return x[order], labels[order], speakers[order]
 
 
+def make_job(prior, speakers, rng):
+    """Tokens to enrol, and as many again of the same speakers to classify, with ragged counts."""
+    means = make_means(prior, speakers, rng)
+    return [
+        make_tokens(prior, make_counts("ragged", speakers, len(prior.mean), rng), rng, means)
+        for _ in range(2)
+    ]
+
+
+def whole_jobs(model):
+    """By name, each as a function of what `make_job` gives."""
+    return {
+        "Adapt and predict": lambda enrol, test: model.adapt(*enrol).predict(test[0], test[2]),
+        "Adapt without labels": lambda enrol, test: model.adapt(enrol[0], None, enrol[2]),
+        "Fit": lambda enrol, test: jemap.fit(*enrol),
+    }
+
+
 def _draw(blocks, speakers, rng):
     return (np.linalg.cholesky(blocks) @ rng.normal(size=(*blocks.shape[:2], speakers))).transpose(2, 0, 1)

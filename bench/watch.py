@@ -1,6 +1,7 @@
 """Watching jemap's compiled programs from outside: what they are, what they are sent, and what is padding."""
 
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class Call(NamedTuple):
 class Log:
     calls: dict = field(default_factory=dict)
     devices: set = field(default_factory=set)
+    running: list = field(default_factory=list)  # when each call began and ended
     moves: list = field(default_factory=list)
     work: list = field(default_factory=list)  # for each chunk: real and computed speakers, and tokens
 
@@ -52,6 +54,13 @@ class Log:
     def bytes_moved(self):
         """Host arrays given to a program or to `device_put`, and device arrays that are fetched."""
         return sum(self.moves)
+
+    @property
+    def busy(self):
+        """Seconds in which at least one program ran."""
+        starts, ends = np.array(sorted(self.running)).T
+        reached = np.maximum.accumulate(ends)
+        return (reached - np.maximum(starts, np.append(starts[0], reached[:-1]))).sum()
 
     @property
     def padding(self):
@@ -101,7 +110,8 @@ def watching():
             log.calls[function, str(shapes), str(static)] = Call(function, shapes, static)
             log.moves.append(_bytes(arguments, np.ndarray))
             log.work.append(_work(arguments, static))
-            result = function(*arguments, **static)
+            start, result = time.perf_counter(), jax.block_until_ready(function(*arguments, **static))
+            log.running.append((start, time.perf_counter()))
             log.devices |= jax.tree.leaves(result)[0].devices()
             return result
 

@@ -5,6 +5,7 @@ A job is cut into *chunks* of one shape, and each chunk is one call of one compi
 """
 
 import inspect
+import math
 import re
 import threading
 import weakref
@@ -110,14 +111,12 @@ class Place(NamedTuple):
         return min(power_of_two(wanted), self.fits(work.numbers))
 
     def chunk(self, piece: int, work: Work) -> int:
-        """On a CPU a small piece does not repay a call of its own."""
-        return piece * (
-            4 if self.memory is None and work.together == 1 and 4 * piece <= self.fits(work.numbers) else 1
-        )
+        return piece if self.memory else min(piece * work.pieces, self.fits(work.numbers))
 
     def whole_piece(self, rows: int, work: Work) -> int:
         """For a program that has a device to itself: a card waits for no copies, and a CPU splits each step."""
-        return min(rows, self.fits(work.numbers), rows if self.memory else 4 * self.piece(rows, work))
+        split = self.piece(rows, work) * (8 if work.numbers < 1000 else 4)
+        return min(rows, self.fits(work.numbers), rows if self.memory else split)
 
     @property
     def mesh(self) -> jax.sharding.Mesh | None:
@@ -128,9 +127,10 @@ class Place(NamedTuple):
         floor = min(
             32, CACHE_BYTES // (8 * work.numbers)
         )  # below which a smaller piece is not worth compiling
-        return Spread(
-            power_of_two(self.whole_piece(max(rows // (8 * len(self.devices)), floor), work)), self.mesh
-        )
+        share = (
+            power_of_two((rows / (2 * len(self.devices))) ** 0.5) ** 2
+        )  # a power of four, so that few are compiled
+        return Spread(power_of_two(self.whole_piece(max(share, floor), work)), self.mesh)
 
     def everywhere(self, tree: Any) -> Any:
         """`tree` on all the devices, for one program that runs on them all."""
@@ -163,6 +163,13 @@ def padded(tree: Any, rows: int = 0, fill: int = 0) -> Any:
         )
 
     return jax.tree.map(pad, tree)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that JAX can take over on a CPU without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def power_of_two(at_most: float) -> int:
@@ -315,8 +322,7 @@ def map_rows(
     results, structure = jax.tree.flatten(into)
 
     def take(some: Rows) -> tuple:
-        # Repeating a row keeps the shape, and converges no slower than the rest.
-        index = np.pad(some, (0, size - len(some)), "edge")
+        index = _filled(some, size)
         return jax.tree.map(lambda array: array[index if is_jax(array) else _as_slice(index)], arrays), len(
             some
         )
@@ -327,9 +333,7 @@ def map_rows(
                 results[position][_as_slice(some)] = fetch(part)[: len(some)]
             else:
                 with lock:
-                    results[position] = _set_rows(
-                        results[position], np.pad(some, (0, size - len(some)), "edge"), part
-                    )
+                    results[position] = _set_rows(results[position], _filled(some, size), part)
 
     chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
     run(
@@ -347,6 +351,11 @@ def map_rows(
 @partial(jax.jit, donate_argnums=0)
 def _set_rows(whole: Array, rows: Array, part: Array) -> Array:
     return whole.at[rows].set(part)
+
+
+def _filled(rows: Rows, size: int) -> Rows:
+    """Repeating a row keeps a chunk's shape, and converges no slower than the rest."""
+    return rows if len(rows) == size else np.append(rows, np.full(size - len(rows), rows[-1]))
 
 
 def _as_slice(rows: Rows) -> slice | Rows:
@@ -386,7 +395,7 @@ def map_tokens(
         ids, sizes, tokens = speakers.part(chunk)
         room = capacity << ((len(tokens) - 1) // capacity).bit_length()  # more only for one huge speaker
         return (
-            per_speaker(np.pad(ids, (0, size - len(ids)), "edge")),
+            per_speaker(_filled(ids, size)),
             np.pad(sizes.astype(np.int32), (0, size - len(ids))),
             jax.tree.map(lambda array: _packed(array, tokens, room), per_token),
         )
@@ -442,7 +451,7 @@ def _tiling(
 
 
 def _packed(array: np.ndarray, rows: Int[np.ndarray, " N"], room: int) -> np.ndarray:
-    packed = np.empty((room, *array.shape[1:]), array.dtype)
+    packed = aligned_empty((room, *array.shape[1:]), array.dtype)
     if array.flags.c_contiguous:
         array.take(rows, axis=0, out=packed[: len(rows)], mode="clip")
     else:  # `take` would first copy the whole array

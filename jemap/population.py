@@ -131,6 +131,10 @@ class Population:
         """The same model with other class probabilities: "equal", a mapping from class, or a sequence."""
         return type(self)(*self.record._replace(class_probs=class_probs))
 
+    def with_scoring(self, scoring: str) -> Self:
+        """The same model, scored by each speaker's "exact" R_k or by the faster "table"."""
+        return type(self)(*self.record._replace(scoring=scoring))
+
     def __repr__(self) -> str:
         scale = f", {self.scale} scale" if self.scale else ""
         projected = f", projected to {len(self.coordinates)}" if self.projected else ""

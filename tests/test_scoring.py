@@ -82,7 +82,7 @@ def test_unlabelled_tokens_are_summed_before_the_projection():
 @pytest.mark.parametrize("level", [0, 0.25, 2])
 def test_the_table_is_exact_for_equal_counts_at_a_level(level):
     exact, x, _, _ = crowd("dense", "exact")
-    table = jemap.Model(exact.prior, range(5), exact.class_probs, scoring="table")
+    table = exact.with_scoring("table")
     found, expected = (
         model.adapt(x[:5], range(5), "a", level).predict_proba(x, "a") for model in (table, exact)
     )

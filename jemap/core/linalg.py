@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jemap.core.namespace import full_precision
+from jemap.core.prior import triangular_inverse
 
 LEAF = 16  # LAPACK beats further halving up to this size
 
@@ -31,7 +32,7 @@ def inverse_root(matrix: Float[Array, "N N"], halvings: int = 2) -> InverseRoot:
     if len(matrix) <= LEAF or halvings == 0:
         identity = jnp.eye(len(matrix), dtype=matrix.dtype)
         lower = jnp.linalg.cholesky(identity + matrix, symmetrize_input=False)
-        root = jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
+        root = triangular_inverse(lower).T
         return InverseRoot(root, matrix.diagonal() - (jnp.tril(lower, -1) ** 2).sum(-1))
     half = _half(len(matrix))
     halves = slice(half), slice(half, None)
@@ -65,7 +66,7 @@ def inverse(matrix: Float[Array, "N N"], halvings: int = 3) -> tuple[Float[Array
     """The inverse and log determinant of a positive definite matrix, by Schur complements. NaN for any other."""
     if len(matrix) <= 3 * LEAF or halvings == 0:
         lower = jnp.linalg.cholesky(matrix, symmetrize_input=False)
-        root = jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+        root = triangular_inverse(lower)
         return root.T @ root, 2 * jnp.log(lower.diagonal()).sum()
     half = _half(len(matrix))
     first, first_log_det = inverse(matrix[:half, :half], halvings - 1)

@@ -77,18 +77,26 @@ def whitened(prior: Prior) -> Whitened:
 
 
 def triangular_inverse(lower: Float[Array, "*B N N"]) -> Float[Array, "*B N N"]:
-    if (xp := namespace(lower)) is np:
+    xp, size = namespace(lower), lower.shape[-1]
+    if xp is np:
         from scipy.linalg.lapack import dtrtri  # four times as fast as NumPy's general inverse
 
         inverse = np.array(lower, np.float64, order="C")
-        for matrix in inverse.reshape(-1, *lower.shape[-2:]):
+        for matrix in inverse.reshape(-1, size, size):
             dtrtri(matrix.T, overwrite_c=True)
         return inverse
-    from jax.scipy.linalg import solve_triangular
+    if size < 32:
+        from jax.scipy.linalg import solve_triangular
 
-    return solve_triangular(
-        lower, xp.broadcast_to(xp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape), lower=True
-    )
+        return solve_triangular(
+            lower, xp.broadcast_to(xp.eye(size, dtype=lower.dtype), lower.shape), lower=True
+        )
+    # OpenBLAS gives a larger solve to threads that then spin on XLA's cores. The halves overlap if the size is odd.
+    half, rest = (size + 1) // 2, size // 2
+    first, second = triangular_inverse(xp.stack([lower[..., :half, :half], lower[..., rest:, rest:]]))
+    second = second[..., -rest:, -rest:]
+    cross = -second @ lower[..., half:, :half] @ first
+    return xp.block([[first, xp.zeros_like(cross.mT)], [cross, second]])
 
 
 def symmetric(matrix: Float[Array, "*B N N"]) -> Float[Array, "*B N N"]:

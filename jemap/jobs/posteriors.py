@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jemap.batching import Place, Rows, computing, each_solver, in_pieces, map_rows, program
+from jemap.batching import Place, Rows, aligned_empty, computing, each_solver, in_pieces, map_rows, program
 from jemap.core.checks import require_counts
 from jemap.core.namespace import Array
 from jemap.core.prior import Prior
@@ -42,8 +42,9 @@ def solve_on_device(
 
 def unsolved(xp: ModuleType, stats: Stats, want: Want, dtype: np.dtype) -> Solution:
     shape = stats.sums.shape
+    empty = aligned_empty if xp is np else xp.empty
     shapes = shape, (*shape, shape[-1]), shape[:1]
-    parts = (xp.empty(shape, dtype) if wanted else None for shape, wanted in zip(shapes, want, strict=True))
+    parts = (empty(shape, dtype) if wanted else None for shape, wanted in zip(shapes, want, strict=True))
     return Solution(xp.zeros(shape[0], bool), *parts)
 
 

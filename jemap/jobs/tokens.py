@@ -231,8 +231,11 @@ def _run(
             )
 
         shared = [(state, *own) for state, own in zip(states, constants, strict=True)]
-        numbers, together = solver.work(prior, want.variances)
-        work = Work(max(numbers, wide, prior.noise.size // (1 if want.variances else 16)), together)
+        work = solver.work(prior, want.variances)
+        numbers = max(work.numbers, wide, prior.noise.size // (1 if want.variances else 16))
+        work = Work(
+            numbers, work.together, pieces=1 if work.together > 1 else work.pieces
+        )  # scoring repays a call
         function = partial(job.function, solver=solver)
         map_tokens(
             place, function, shared, some, prior.mean.shape, work, stats, job.tokens, give, job.divisible

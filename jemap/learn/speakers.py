@@ -69,7 +69,7 @@ class Packed:
         self._width = min(WIDTHS, key=lambda width: (-(-sharing // width)).sum() * (width + size / 2 + 4))
         self._tiles = int((-(-sharing // self._width)).sum())
         self.flops = self._tiles * size**2 * (3.3 * size + 6 * self._width + 1000)  # roughly, for one pass
-        self._spread = self._place.spread(self._tiles, Work(size * max(size, self._width)))
+        self._work = Work(size * max(size, self._width))
 
     def numbers(self, passes: int) -> float:
         """That so many passes go over, roughly."""
@@ -84,10 +84,9 @@ class Packed:
         members = np.where(
             places < sizes[:, None], rows[order.take(starts[:, None] + places, mode="clip")], -1
         )
-        members = padded(members.astype(np.int32), max(self._tiles, self._spread.piece), fill=-1)
-        return self._place.everywhere(
-            Speakers(self._stats, members, len(sizes), float(len(rows)), self._spread)
-        )
+        members = padded(members.astype(np.int32), self._tiles, fill=-1)
+        spread = self._place.spread(self._tiles * len(rows) // len(self._patterns), self._work)
+        return self._place.everywhere(Speakers(self._stats, members, len(sizes), float(len(rows)), spread))
 
 
 def _patterns(counts: Float[np.ndarray, "P C"]) -> Int[np.ndarray, " P"]:

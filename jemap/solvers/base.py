@@ -38,6 +38,7 @@ class Work(NamedTuple):
 
     numbers: int  # in the largest working array
     together: int = 1  # speakers who must share a product for it to run at full rate
+    pieces: int = 4  # that it takes to repay a call on a CPU
 
 
 class Solver(ABC):

@@ -91,7 +91,7 @@ class CG(Solver):
         return _precision(whitened(prior), 0.5 / most, count)
 
     def work(self, prior: Prior, variances: bool) -> Work:
-        return Work(4 * prior.mean.size, 64 if prior.cov is None else 128)
+        return Work(4 * prior.mean.size, 64 if prior.cov is None else 128, pieces=2)
 
     def solve(self, state: Precision | Factors, stats: Stats) -> Solution:
         if isinstance(state, Factors):

@@ -63,7 +63,7 @@ class Cholesky(Solver):
         root, excess = tiled_inverse_root(
             lambda i, j: scale[i][:, None] * cov(groups[i], groups[j]) * scale[j],
             len(groups),
-            int(self.tiled),
+            self.tiled * (1 if len(scale[-1]) < 250 else 2),
         )
 
         averages = deviations(form, stats) / roots[:, None]

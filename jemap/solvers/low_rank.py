@@ -90,7 +90,7 @@ class LowRank(Solver):
     def work(self, prior: Prior, variances: bool) -> Work:
         rank = prior.mean.size if prior.loadings is None else prior.loadings.shape[-1]
         widest = max(prior.mean.size * max(rank, variances * prior.mean.shape[1]) // 2, rank**2)
-        return Work(max(2 * widest, len(prior.mean) * rank**2) if self.lookup else widest)
+        return Work(max(widest, len(prior.mean) * rank**2 // 2) if self.lookup else widest)
 
     def solve(self, state: tuple[Factors, Terms | None], stats: Stats) -> Solution:
         (factors, table), counts = state, stats.counts

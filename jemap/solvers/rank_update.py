@@ -60,8 +60,8 @@ class RankUpdate(Solver):
     def work(self, prior: Prior, variances: bool) -> Work:
         size, rank = prior.mean.size, self.changed * prior.mean.shape[1]
         if self.changed:
-            return Work(max(2 * size, rank**2, variances * size * rank), 8)
-        return Work(prior.noise.size // 8, 16) if variances else Work(size // 2, 256)
+            return Work(max(2 * size, rank**2, variances * size * rank), 8, pieces=2)
+        return Work(prior.noise.size // 8, 16, pieces=1) if variances else Work(size // 2, 256, pieces=1)
 
     def solve(self, pattern: Pattern, stats: Stats) -> Solution:
         form, pulled = pattern.form, deviations(pattern.form, stats)
