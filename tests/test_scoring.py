@@ -16,12 +16,16 @@ LEVELS = np.array([0, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 2, 4, 16])
 
 def table_log_densities(prior, counts, sums, x, owners):
     classes = counts.shape[1]
+    silent, precision = np.zeros((classes, *prior.mean.shape)), np.linalg.inv(prior.noise)
+    left = np.array(
+        [condition(prior, m * (1 - np.eye(classes)), silent)[1][np.diag_indices(classes)] for m in LEVELS]
+    )
+    psi = np.linalg.diagonal(precision @ left[-1]).mean()
     variances = np.empty((*sums.shape, sums.shape[-1]))
-    for p, n in enumerate(counts):
-        level = LEVELS[np.abs(np.mean(n / (n + 1)) - 1e-9 - LEVELS / (LEVELS + 1)).argmin()]
-        others = condition(prior, level * (1 - np.eye(classes)), np.zeros((classes, *prior.mean.shape)))[1]
-        left = others[np.diag_indices(classes)]
-        variances[p] = np.linalg.inv(np.linalg.inv(left) + n[:, None, None] * np.linalg.inv(prior.noise))
+    for p, k in np.ndindex(counts.shape):
+        others = np.delete(counts[p], k)
+        level = np.abs(np.mean(others / (1 + psi * others)) - LEVELS / (1 + psi * LEVELS)).argmin()
+        variances[p, k] = np.linalg.inv(np.linalg.inv(left[level, k]) + counts[p, k] * precision[k])
     return gaussian_log_densities(condition(prior, counts, sums)[0], variances + prior.noise, x, owners)
 
 

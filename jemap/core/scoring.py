@@ -7,7 +7,7 @@ counts, so that only the means have to be solved for.
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jemap.core.namespace import Array, namespace
 from jemap.core.posterior import Posterior, posterior
@@ -16,8 +16,6 @@ from jemap.core.stats import Stats, each_times
 from jemap.errors import JemapError
 
 LEVELS = np.array([0, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 2, 4, 16])  # tokens in each of the other classes
-# Whole counts often fall just halfway, where rounding must not decide.
-_BETWEEN_LEVELS = np.convolve(LEVELS / (LEVELS + 1), [0.5, 0.5], "valid") + 1e-9
 
 
 class Predictive(NamedTuple):
@@ -58,13 +56,14 @@ class Exact(NamedTuple):
 class Table(NamedTuple):
     """Q_k(m) is the covariance left in class k's mean when it has no tokens, and every other class has m.
 
-    A speaker takes the level m nearest to their counts, and R_k ≈ (Q_k(m)⁻¹ + n_k S_k⁻¹)⁻¹. That is diagonal along the
-    axes that diagonalise S_k and Q_k(m) together, and exact for equal counts that are at a level.
+    Each class takes the level m nearest to the speaker's counts of the others, and R_k ≈ (Q_k(m)⁻¹ + n_k S_k⁻¹)⁻¹.
+    That is diagonal along the axes that diagonalise S_k and Q_k(m) together, and exact for equal counts at a level.
     """
 
     bases: Float[Array, "L C D D"]  # along which S_k is the identity
     variances: Float[Array, "L C D"]  # of Q_k(m)
     log_det: Float[Array, " C"]  # of S_k
+    own_variance: Float[Array, ""]  # ψ: the mean variance that is left at the highest level
 
     @property
     def exact(self) -> bool:
@@ -80,17 +79,25 @@ class Table(NamedTuple):
             variances.append(
                 heard.clip(min=0) / np.maximum(1 - level * heard, 1e-12)
             )  # less the class's own tokens
-        return cls(np.stack(bases), np.stack(variances), form.log_det)
+        return cls(np.stack(bases), np.stack(variances), form.log_det, variances[-1].mean())
 
     def predictive(self, counts: Float[Array, " C"], found: Posterior) -> Predictive:
         xp, origin = namespace(*found), found.means[0]
-        level = ((counts / (counts + 1)).mean() > _BETWEEN_LEVELS).sum()
-        variances = 1 + self.variances[level] / (1 + counts[:, None] * self.variances[level])
-        centres = each_times(self.axes(level), found.means - origin)
-        return Predictive(level, origin, centres, 1 / variances, self.log_det + xp.log(variances).sum(-1))
+        levels = self.levels(counts)
+        unheard = self.variances[levels, xp.arange(len(counts))]
+        variances = 1 + unheard / (1 + counts[:, None] * unheard)
+        centres = each_times(self.axes(levels), found.means - origin)
+        return Predictive(levels, origin, centres, 1 / variances, self.log_det + xp.log(variances).sum(-1))
 
-    def axes(self, basis: Array) -> Float[Array, "C D D"]:
-        return self.bases[basis]
+    def axes(self, basis: Int[Array, " C"]) -> Float[Array, "C D D"]:
+        return self.bases[basis, np.arange(len(basis))]
+
+    def levels(self, counts: Float[Array, " C"]) -> Int[Array, " C"]:
+        """A class with n tokens tells the others as much as n / (1 + ψ n) would, were it not for its own variance ψ."""
+        told, at_levels = (n / (1 + self.own_variance * n) for n in (counts, LEVELS))
+        by_others = (told.sum() - told) / max(len(counts) - 1, 1)
+        # Whole counts often fall just halfway, where rounding must not decide.
+        return (by_others[:, None] > (at_levels[1:] + at_levels[:-1]) * (0.5 + 1e-9)).sum(1)
 
 
 Rule = Exact | Table
