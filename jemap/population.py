@@ -38,9 +38,9 @@ class Population:
         scale: str | None = None,
         projection: Float[np.ndarray, "D_in D"] | None = None,
         report: Report | None = None,
-        scoring: str = "exact",
+        scoring: str | Table = "exact",
     ) -> None:
-        if scoring not in ("exact", "table"):
+        if not isinstance(scoring, Table) and scoring not in ("exact", "table"):
             raise JemapError(f"scoring must be 'exact' or 'table', not {scoring!r}")
         self.prior = _on_host(prior)
         self.class_names = _distinct(classes, len(self.prior.mean))
@@ -53,21 +53,33 @@ class Population:
         self.columns = columns._replace(features=_feature_names(columns.features, self.width))
         self.scale = scale
         self._inverse = scale_named(scale).inverse
-        self.report, self.scoring = report, scoring
+        self.report = report
+        self._table = scoring if isinstance(scoring, Table) else None
+        self.scoring = "table" if self._table else scoring
 
     @property
     def record(self) -> StoredModel:
-        """The arguments that make this model."""
-        rest = self.columns, self.scale, self.projection, self.report, self.scoring
+        """The arguments that make this model. Its table is among them, as that is slow to make."""
+        rest = self.columns, self.scale, self.projection, self.report, self._rule()
         return StoredModel(self.prior, self.labels, self.class_probs, *rest)
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), tuple(self.record)
 
-    @cached_property
+    @property
     def classifier(self) -> Classifier:
-        rule = Table.of(self.prior) if self.scoring == "table" else Exact(self.prior.noise)
-        return Classifier(self.prior, rule, self.class_probs, self.projection)
+        rule = self._rule()
+        return Classifier(
+            self.prior,
+            Exact(self.prior.noise) if isinstance(rule, str) else rule,
+            self.class_probs,
+            self.projection,
+        )
+
+    def _rule(self) -> str | Table:
+        if self.scoring == "table" and self._table is None:
+            self._table = Table.of(self.prior)
+        return self._table or "exact"
 
     @cached_property
     def features(self) -> tuple[str, ...]:

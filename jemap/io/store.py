@@ -12,6 +12,7 @@ import pyarrow as pa
 from jaxtyping import Float, Int
 
 from jemap.core.prior import Prior
+from jemap.core.scoring import Table
 from jemap.distributed import ALONE, PROCESS, Team, current
 from jemap.errors import JemapError
 from jemap.io import sealed
@@ -29,6 +30,7 @@ Path = str | os.PathLike[str]
 # Loading one speaker reads one row group. Smaller groups would make the footer the larger cost.
 _GROUP_BYTES = 1 << 21
 _GROUP_SPEAKERS = 1 << 14
+_TABLE = [f"table_{name}" for name in Table._fields]
 
 
 class StoredModel(NamedTuple):
@@ -41,7 +43,7 @@ class StoredModel(NamedTuple):
     scale: str | None
     projection: Float[np.ndarray, "D_in D"] | None
     report: Report | None
-    scoring: str
+    scoring: str | Table  # "exact", or the table
 
 
 class Header(NamedTuple):
@@ -156,7 +158,6 @@ def _model_arrays(model: StoredModel, speakers: int | None, tokens: float) -> di
         "columns": model.columns._asdict(),
         "scale": model.scale,
         "report": model.report and model.report._asdict(),
-        "scoring": model.scoring,
         "speakers": speakers,
         "tokens": tokens,
     }
@@ -165,6 +166,7 @@ def _model_arrays(model: StoredModel, speakers: int | None, tokens: float) -> di
         "class_probs": model.class_probs,
         "projection": model.projection,
         **model.prior._asdict(),
+        **({} if isinstance(model.scoring, str) else dict(zip(_TABLE, model.scoring, strict=True))),
     }
     return {name: array for name, array in arrays.items() if array is not None}
 
@@ -180,7 +182,7 @@ def _header(file: sealed.Reader) -> Header:
         header["scale"],
         file.arrays.get("projection"),
         header["report"] and Report(**header["report"]),
-        header.get("scoring", "exact"),  # format version 1 knew no other
+        Table(*(file.arrays[name] for name in _TABLE)) if _TABLE[0] in file.arrays else "exact",
     )
     return Header(model, header["speakers"], header["tokens"], file.version)
 

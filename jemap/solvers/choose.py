@@ -52,7 +52,9 @@ def for_counts(
     specialised = (
         [*_specialised(prior, counts, want)] if _worth_specialising(prior, len(counts), want) else []
     )
-    return [*specialised, *[CG()] * (want == MEANS), direct(prior), QR()]
+    # For a handful of speakers, preparing a large dense prior for CG takes longer than factorising for each.
+    handful = prior.cov is not None and 200 < prior.mean.size < 4000 / max(len(counts), 1)
+    return [*specialised, *[CG()] * (want == MEANS and not handful), direct(prior), QR()]
 
 
 def for_shapes(prior: Prior, speakers: int, want: Want) -> tuple[Solver | None, Solver]:
@@ -93,12 +95,13 @@ def _specialised(prior: Prior, counts: Float[np.ndarray, "P C"], want: Want) -> 
     if len(counts) > 1 and changed == 0:
         yield RankUpdate()
     # An update factorises the changed classes at a far lower rate than the other solvers run at.
-    elif len(counts) > 8 and changed <= classes / (16 if want == MEANS else 4):
+    elif len(counts) > 8 and changed <= classes / (8 if want == MEANS else 4):
         yield RankUpdate(1 << int(changed - 1).bit_length())
-    heard = np.count_nonzero(some, axis=1)
+    heard = np.count_nonzero(some if want == MEANS else counts, axis=1)
     if want == MEANS and heard.mean() > classes / 6:
-        yield CG(sparse=bool(heard.mean() < classes / 2))
+        if heard.mean() < classes / 2:
+            yield CG(sparse=True)
     elif classes * features > 32:
-        # A few sizes, in tenths of the classes, so that like batches share their compilations.
-        tenths = np.ceil(10 * np.quantile(heard, [0.65, 1]) / classes).clip(min=1)
+        # One size for most speakers and one for nearly all, in tenths of the classes, so that like batches share them.
+        tenths = np.ceil(10 * (heard.mean() + np.array([0.5, 5]) * heard.std()) / classes).clip(min=1)
         yield from (Cholesky(int(np.ceil(tenth * classes / 10))) for tenth in np.unique(tenths) if tenth < 9)

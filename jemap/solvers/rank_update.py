@@ -61,7 +61,7 @@ class RankUpdate(Solver):
         size, rank = prior.mean.size, self.changed * prior.mean.shape[1]
         if self.changed:
             return Work(max(2 * size, rank**2, variances * size * rank), 8, pieces=2)
-        return Work(prior.noise.size // 8, 16, pieces=1) if variances else Work(size // 2, 256, pieces=1)
+        return Work(prior.noise.size // 2, 16, pieces=1) if variances else Work(size // 2, 256, pieces=1)
 
     def solve(self, pattern: Pattern, stats: Stats) -> Solution:
         form, pulled = pattern.form, deviations(pattern.form, stats)
