@@ -16,7 +16,7 @@ import jemap
 from bench import report
 from bench.problems import make_counts, make_job, make_prior, make_sums
 from bench.watch import CARD_BYTES, Call, as_on_a_card, watching
-from jemap.batching import Place
+from jemap.batching.place import Place
 
 # NVIDIA's figures for the H100 SXM, under the names of XLA's GpuDeviceInfoProto.
 H100 = {
@@ -76,7 +76,6 @@ def jobs():
             yield f"predict, {form}, {scoring}", partial(model.adapt(*enrol).predict, test[0], test[2])
             if scoring == "table":
                 yield f"no labels, {form}", partial(model.adapt, enrol[0], None, enrol[2])
-    yield "log_density", partial(jemap.log_density, prior, model.adapt(*enrol).posterior(), test[0], test[2])
     corpus = make_job(make_prior("dense", 11, 10), 20_000, rng)[0]
     yield "fit, dense", partial(jemap.fit, *corpus)
     yield "fit, factor", partial(jemap.fit, *corpus, structure="eigenvoices")
@@ -115,8 +114,7 @@ def describe(name, call, sharding, budget):
     with jax.enable_x64(True):
         compiled = call.traced(sharding).lower().compile()
     scratch, (total, loops) = compiled.memory_analysis().temp_size_in_bytes, launches(compiled.as_text())
-    solver = call.static.get("solver", "")
-    report.row(name, f"{call.name} {solver}", f"{scratch / 1e6:,.0f}", total, ", ".join(map(str, loops)))
+    report.row(name, f"{call.name} {call.solver}", f"{scratch / 1e6:,.0f}", total, ", ".join(map(str, loops)))
     return budget is None or scratch <= budget
 
 
@@ -129,7 +127,7 @@ def main():
         for name, job in jobs():
             with watching() as log:
                 job()
-            largest = {(call.name, call.static.get("solver")): call for call in log.programs}
+            largest = {(call.name, call.solver): call for call in log.programs}
             fitting += [describe(name, call, sharding, budget) for call in largest.values()]
         fitting += [describe(name, call, sharding, CARD_BYTES) for name, call in traced_calls()]
     if not all(fitting):

@@ -10,20 +10,24 @@ from unittest.mock import patch
 import jax
 import numpy as np
 
-from jemap import batching
+from jemap.batching import place, programs
 
 CARD_BYTES = int(0.75 * 80e9)  # what JAX takes of an 80 GB card
 
 
 def as_on_a_card():
     """Plan every job as for an 80 GB card, on whatever device there is."""
-    return patch.object(batching, "card_memory", lambda device: CARD_BYTES)
+    return patch.object(place, "card_memory", lambda device: CARD_BYTES)
 
 
 class Call(NamedTuple):
     function: Any
     shapes: tuple
     static: dict
+
+    @property
+    def solver(self):
+        return self.static.get("solver") or getattr(self.shapes[0], "solver", "")
 
     @property
     def name(self):
@@ -79,7 +83,7 @@ def _rounded_up(number, step):
 
 def _work(arguments, static):
     if "tiling" in static:
-        sizes, (width, piece) = arguments[2], static["tiling"]
+        sizes, (width, piece, _) = arguments[2], static["tiling"]
         speakers, tokens = (
             np.count_nonzero(sizes),
             _rounded_up(_rounded_up(sizes, width).sum(), width * piece),
@@ -100,8 +104,8 @@ def watching():
         Log(),
         type(jax.jit(abs)),
         jax.device_put,
-        batching.fetch,
-        batching.one_off,
+        programs.fetch,
+        programs.one_off,
     )
 
     def watched(function):
@@ -125,7 +129,7 @@ def watching():
         log.moves.append(_bytes(tree, jax.Array))
         return fetch(tree)
 
-    for name in ("arrays", "training"):
+    for name in ("arrays", "training", "jobs.tokens"):
         __import__(f"jemap.{name}")
     with ExitStack() as stack:
         stack.enter_context(patch.object(jax, "device_put", put))

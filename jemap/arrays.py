@@ -14,15 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
-from jemap.batching import per_shard
+from jemap.batching.pieces import padded
+from jemap.batching.programs import computing
+from jemap.batching.shards import per_shard
 from jemap.core.checks import as_integers, as_real, require_finite, require_shape, require_within
 from jemap.core.namespace import Array, full_precision, is_jax, is_traced, namespace
 from jemap.core.posterior import Posterior
 from jemap.core.prior import Prior
-from jemap.core.scoring import Exact, scores
 from jemap.core.stats import Stats, add_by
 from jemap.errors import JemapError
-from jemap.jobs import posteriors, tokens, traced
+from jemap.jobs import posteriors, traced
 from jemap.solvers import choose
 from jemap.solvers.base import Solution, Solver, Want
 
@@ -149,16 +150,17 @@ def log_density(
         require_finite("x", x)
         require_within("speakers", np.zeros(0) if speakers is None else speakers, len(means))
 
-    if (xp := namespace(*arrays, speakers)) is np:
-        owners = np.zeros(len(x), int) if speakers is None else speakers
-        found = tokens.log_density(prior, Posterior(means, variances), x, owners)
+    xp = namespace(*arrays, speakers)
+    noise, means, variances, x = (xp.asarray(array, _float_type(*arrays)) for array in arrays)
+    owners = np.zeros(len(x), int) if speakers is None else speakers
+    if not len(x):
+        return xp.zeros((0, len(noise)), x.dtype)
+    if xp is np:  # padded, so that like calls compile once
+        with computing():
+            posterior = Posterior(padded(means), padded(variances))
+            found = np.array(traced.log_density(noise, posterior, padded(x), padded(owners)))[: len(x)]
     else:
-        noise, means, variances, x = (xp.asarray(array, _float_type(*arrays)) for array in arrays)
-        if speakers is None or not len(x):
-            rule = Exact(noise)
-            found = scores(rule, rule.predictive(None, Posterior(means[0], variances[0])), x).log_density
-        else:
-            found = traced.log_density(noise, Posterior(means, variances), x, speakers)
+        found = traced.log_density(noise, Posterior(means, variances), x, owners)
     if not is_traced(found) and xp.isnan(found).any():
         raise JemapError("the posterior is not finite, or its variances are not positive semi-definite")
     return found

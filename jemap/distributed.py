@@ -188,7 +188,7 @@ def _collective(name: str, own: np.ndarray) -> np.ndarray:
     """What this process gets from a collective along the first axis, over one device of each process."""
     import jax
 
-    from jemap.batching import computing
+    from jemap.batching.programs import computing
 
     with computing():
         function, sharding = _compiled(name)

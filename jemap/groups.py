@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+Rows = Int[np.ndarray, " P"]
+
 
 class Groups(NamedTuple):
     """Group i has the rows `order[starts[i] : starts[i] + sizes[i]]`."""

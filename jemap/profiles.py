@@ -18,11 +18,12 @@ from jemap.core.posterior import Posterior
 from jemap.costs import costs_of, named
 from jemap.distributed import current
 from jemap.errors import JemapError
+from jemap.groups import Rows
 from jemap.io import store
 from jemap.live import Live
 from jemap.population import Population
 from jemap.tables import arrow
-from jemap.tables.cells import WHOLE, Cells, Rows
+from jemap.tables.cells import WHOLE, Cells
 from jemap.tables.inputs import as_ids, listed
 from jemap.tables.names import as_numpy
 from jemap.tables.tokens import Soft, Tokens

@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from commands import CENTRES, column, corpus, refused, run, table, write
-from typer.testing import CliRunner
 
 import jemap
-from jemap.cli.app import app
+from jemap.learn import noise
 from jemap.model import Model
 
 
@@ -112,18 +111,14 @@ def test_a_class_missing_from_a_training_fold():
 
 
 @pytest.mark.parametrize("hyperprior", ["auto", "none"])
-def test_a_fit_that_overflows_is_an_error_and_no_model(hyperprior):
-    """Speakers differ by 1e100, and their tokens by 1e-100, so no ratio of the two variances can be held."""
-    rows = [[s, label, int(s[1:]) * 1e98 + u * 1e-100, v] for s, label, u, v in corpus()]
-    result = CliRunner().invoke(
-        app,
-        ["fit", str(write(Path("t.csv"), rows)), "-o", "m.jemap", "--hyperprior", hyperprior],
-        catch_exceptions=False,
+def test_a_fit_whose_likelihood_turns_nan_is_an_error_and_no_model(monkeypatch, hyperprior):
+    """No table is known to get this far, so the noise is spoiled on its way to the device."""
+    estimate = noise.Noise.estimate.fget
+    monkeypatch.setattr(noise.Noise, "estimate", property(lambda self: -1e-9 * estimate(self)))
+    assert "NaN" in refused(
+        "fit", write(Path("t.csv"), corpus()), "-o", "m.jemap", "--hyperprior", hyperprior
     )
-    if result.exit_code:
-        assert "jemap: " in result.stderr and not Path("m.jemap").exists()
-    else:
-        assert all(np.isfinite(part).all() for part in jemap.load("m.jemap").prior[:3])
+    assert not Path("m.jemap").exists()
 
 
 def test_arrays_in_fortran_order_are_saved_as_they_are():

@@ -1,4 +1,3 @@
-import pickle
 from contextlib import closing
 
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 
 from jemap import JemapError
 from jemap.tables import spill
-from jemap.tables.keys import KeyIndex, SmallKeyIndex
+from jemap.tables.keys import KeyIndex
 from jemap.tables.names import Names
 
 
@@ -33,18 +32,6 @@ def test_keys_keep_their_numbers_as_the_table_grows():
     assert index.add(keys).tolist() == numbers
     assert index.find(keys).tolist() == numbers
     assert (index.find(keys + np.uint64(1)) == -1).all()
-
-
-def test_small_keys_are_numbered_as_a_dict_does():
-    rng, index, expected = np.random.default_rng(0), SmallKeyIndex(), {}
-    for largest in [1, 50, 20, 5000]:
-        keys = rng.integers(-largest, largest, 300).astype(np.uint64)  # an unknown speaker's are negative
-        assert index.find(keys[:, None]).tolist() == [expected.get(key, -1) for key in keys.tolist()]
-        keys = keys[keys < largest]
-        numbers = [expected.setdefault(key, len(expected)) for key in keys.tolist()]
-        assert index.add(keys[:, None]).tolist() == numbers
-        index = pickle.loads(pickle.dumps(index))
-    assert index.keys[:, 0].tolist() == list(expected)
 
 
 @pytest.mark.parametrize(("low", "dtype"), [(-128, np.int8), (2**63 - 256, np.int64), (-(2**63), np.int64)])

@@ -71,9 +71,9 @@ def _judge(
     """Decisions, top probabilities, squared distances from the labels' means, known, all probabilities."""
     from jemap.jobs import tokens as jobs  # which imports JAX
 
-    known = jobs.Known(cells.counts, partial(cells.stats, projection=model.projection))
+    known = jobs.Known(Groups.of(rows), cells.counts, partial(cells.stats, projection=model.projection))
     *judged, kept = jobs.classify(
-        model.classifier, known, Groups.of(rows), x, labels, costs, keep_probabilities
+        model.classifier, known, x, labels, costs, cells.classes * keep_probabilities
     )
     return [*judged, rows >= 0, kept]
 

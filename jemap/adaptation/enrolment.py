@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 
 from jemap.core.stats import Stats
 from jemap.errors import JemapError
-from jemap.groups import Groups, offsets_of
+from jemap.groups import Groups, Rows, offsets_of
 from jemap.population import Population
-from jemap.tables.cells import Cells, Rows
+from jemap.tables.cells import Cells
 from jemap.tables.inputs import as_ids, check, describe, require_weights
 from jemap.tables.names import Ids
 from jemap.tables.spill import Regrouper, Shelf
@@ -157,4 +157,4 @@ def _add_unlabelled(
             slots = cells.slots(rows[owners], labels)
             cells.totals[slots] += totals
 
-    jobs.guess_labels(model.classifier, jobs.Known(counts, stats), speakers, x, weights, receive)
+    jobs.guess_labels(model.classifier, jobs.Known(speakers, counts, stats), x, weights, receive)

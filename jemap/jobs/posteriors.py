@@ -9,12 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jemap.batching import Place, Rows, aligned_empty, computing, each_solver, in_pieces, map_rows, program
+from jemap.batching.chunks import aligned_empty, map_rows
+from jemap.batching.pieces import in_pieces
+from jemap.batching.place import Cpu, Place
+from jemap.batching.programs import computing, program
+from jemap.batching.retries import each_solver
 from jemap.core.checks import require_counts
 from jemap.core.namespace import Array
 from jemap.core.prior import Prior
 from jemap.core.stats import Stats
 from jemap.errors import JemapError
+from jemap.groups import Rows
 from jemap.solvers import choose
 from jemap.solvers.base import Solution, Solver, Want
 
@@ -36,7 +41,7 @@ def solve_on_device(
     place = Place.of(device, dtype)
     with computing(dtype), jax.default_device(device):
         # On a CPU, NumPy sees the same memory, and cuts it up at less cost.
-        stats = jax.tree.map(partial((jnp if place.memory else np).asarray, dtype=dtype), stats)
+        stats = jax.tree.map(partial((np if isinstance(place, Cpu) else jnp).asarray, dtype=dtype), stats)
         return place.put(_solve(place, prior, stats, want, first, offset))
 
 

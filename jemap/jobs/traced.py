@@ -12,7 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from jemap.batching import Place, in_pieces, over_shards, power_of_two
+from jemap.batching.pieces import in_pieces
+from jemap.batching.place import Place, power_of_two
+from jemap.batching.shards import over_shards
+from jemap.batching.tiles import Tiling
 from jemap.core.evidence import log_evidence
 from jemap.core.namespace import full_precision
 from jemap.core.posterior import Posterior, means_from, posterior
@@ -21,7 +24,6 @@ from jemap.core.scoring import Exact, scores
 from jemap.core.stats import Stats, deviations, each_times
 from jemap.solvers import choose
 from jemap.solvers.base import MEANS, Solution, Solver, Want, Work
-from jemap.tiles import Tiling, map_tokens
 
 RETRIED_AT_ONCE = 16
 
@@ -45,19 +47,13 @@ def log_density(
     piece = piece_size(len(x) // width + 1, Work(classes * features * max(width, features)), x.dtype)
     predictive = jax.checkpoint(partial(rule.predictive, None))
     predictives = jax.lax.map(predictive, found, batch_size=piece_size(rows, Work(noise.size), x.dtype))
-    packed = map_tokens(
-        lambda *tile: scores(rule, *tile).log_density,
-        predictives,
-        sizes,
-        (x[order],),
-        Tiling(width, piece),
-        True,
-    )
+    tiling = Tiling(width, piece, differentiable=True)
+    packed = tiling.map(lambda *tile: scores(rule, *tile).log_density, predictives, sizes, (x[order],))
     return jnp.where((owners == speakers)[:, None], jnp.zeros_like(packed).at[order].set(packed), jnp.nan)
 
 
 def piece_size(rows: int, work: Work, dtype: jnp.dtype) -> int:
-    return Place.of(dtype=dtype).whole_piece(rows, work)
+    return Place.of(dtype=dtype).lone_piece(rows, work)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

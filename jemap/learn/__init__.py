@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jemap.arrays import log_evidence
-from jemap.batching import computing
+from jemap.batching.programs import computing
 from jemap.core.prior import Prior, symmetric, transform_blocks
 from jemap.errors import JemapError
 from jemap.learn import moments, outliers

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jemap.batching import fetch, one_off
+from jemap.batching.programs import fetch, one_off
 from jemap.core.linalg import wishart_deviance
 from jemap.core.namespace import Array, namespace
 from jemap.core.prior import block_diagonal, triangular_inverse

@@ -8,7 +8,8 @@ import numpy as np
 import optax
 from jaxtyping import Float
 
-from jemap.batching import Place, fetch, one_off, program
+from jemap.batching.place import Place
+from jemap.batching.programs import fetch, one_off, program
 from jemap.core.namespace import Array
 from jemap.core.prior import Prior, block_diagonal, diagonal_blocks
 from jemap.errors import JemapError
@@ -147,7 +148,7 @@ def _by_mini_batches(objective: Objective, corpus: Packed, size: int, settings: 
     """
     # Ragged counts leave less curvature than the objective's scaling supposes, and call for longer steps.
     pilot = settings.pilot_speakers
-    objective, point = Place.of().everywhere((objective, jax.tree.map(np.zeros_like, objective.scales)))
+    objective, point = Place.of().put((objective, jax.tree.map(np.zeros_like, objective.scales)))
     probe = corpus.speakers(np.arange(pilot, 3 * pilot // 2))
     nudged, slope, _ = _descend(objective, point, probe, 0.01)
     slopes = [

@@ -4,7 +4,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jemap.arrays import log_evidence
-from jemap.batching import Place, fetch, one_off, padded
+from jemap.batching.pieces import Spread, padded
+from jemap.batching.place import Place
+from jemap.batching.programs import fetch, one_off
 from jemap.core.prior import Prior
 from jemap.learn import moments
 from jemap.learn.corpus import Averages
@@ -49,8 +51,8 @@ class FactorFit:
             (cells.offsets.swapaxes(0, 1) @ np.linalg.inv(self.colour).mT).swapaxes(0, 1)
         )
         self.place = Place.of()
-        self.resident = self.place.everywhere(
-            padded((cells.counts[:MOST_SPEAKERS], self.whitened[:MOST_SPEAKERS]))
+        self.resident = self.place.put(
+            [padded(array[:MOST_SPEAKERS]) for array in (cells.counts, self.whitened)]
         )
         seen = speakers - held_out_count(speakers)
         most = max(min(seen - 1, classes * features, int((2**25 / classes) ** 0.5)), 1)
@@ -96,8 +98,8 @@ class FactorFit:
         speakers = min(speakers, MOST_SPEAKERS)
         counts, whitened = self.cells.counts[:speakers], self.whitened[:speakers]
         state = start(counts, whitened, rank, self.eigenvoices)
-        spread = self.place.spread(
-            len(self.resident[0]), Work(max(self.origins.size, 4 * rank**2), together=16)
+        spread = Spread.over(
+            self.place, len(self.resident[0]), Work(max(self.origins.size, 4 * rank**2), together=16)
         )
         tolerance = 2e-4 * int(np.count_nonzero(counts)) * whitened.shape[-1]
         state, converged, passes = fetch(

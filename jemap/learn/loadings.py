@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jemap.batching import Spread, sum_pieces
+from jemap.batching.pieces import Spread
 from jemap.core.linalg import inverse
 from jemap.core.namespace import Array
 from jemap.core.prior import triangular_inverse
@@ -90,7 +90,7 @@ def fit_loadings(
 
     def step(carry: tuple) -> tuple:
         state, _, passes, value = carry
-        sums = sum_pieces(_expect, (state, cells), rows, speakers, spread)
+        sums = spread.sum(_expect, (state, cells), rows, speakers)
         return (
             _maximise(state, sums, regression, colour, whiten),
             sums.value - value < tolerance,

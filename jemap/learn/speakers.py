@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jemap.batching import Place, Spread, padded, sum_pieces
+from jemap.batching.pieces import Spread, padded
+from jemap.batching.place import Place
 from jemap.core.evidence import log_evidence
 from jemap.core.namespace import Array
 from jemap.core.prior import Prior, Whitened, whitened
@@ -49,7 +50,7 @@ class Speakers(NamedTuple):
         # The gradient is summed along with the value, so that no piece's factors need be kept for a backward pass.
         form = whitened(prior)
         fixed = jax.lax.stop_gradient(form)
-        value, slope = sum_pieces(of_piece, (fixed, self.stats), self.members, self.tiles, self.spread)
+        value, slope = self.spread.sum(of_piece, (fixed, self.stats), self.members, self.tiles)
         return value + sum(
             jax.tree.leaves(jax.tree.map(lambda g, a, b: (g * (a - b)).sum(), slope, form, fixed))
         )
@@ -78,15 +79,15 @@ class Packed:
 
     def speakers(self, rows: Int[np.ndarray, " P"]) -> Speakers:
         if self._stats is None:
-            self._stats = self._place.everywhere(padded(self.cells.stats))
+            self._stats = self._place.put(Stats(*map(padded, self.cells.stats)))
         _, starts, sizes, order = Groups.of(self._patterns[rows]).divided(self._width)
         places = np.arange(self._width)
         members = np.where(
             places < sizes[:, None], rows[order.take(starts[:, None] + places, mode="clip")], -1
         )
         members = padded(members.astype(np.int32), self._tiles, fill=-1)
-        spread = self._place.spread(self._tiles * len(rows) // len(self._patterns), self._work)
-        return self._place.everywhere(Speakers(self._stats, members, len(sizes), float(len(rows)), spread))
+        spread = Spread.over(self._place, self._tiles * len(rows) // len(self._patterns), self._work)
+        return self._place.put(Speakers(self._stats, members, len(sizes), float(len(rows)), spread))
 
 
 def _patterns(counts: Float[np.ndarray, "P C"]) -> Int[np.ndarray, " P"]:

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
-from jemap.batching import fetch, one_off
+from jemap.batching.programs import fetch, one_off
 from jemap.core.linalg import inverse
 from jemap.core.namespace import Array
 from jemap.learn.summary import Summary, pooled

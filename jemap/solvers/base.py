@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -42,9 +43,12 @@ class Work(NamedTuple):
 
 
 class Solver(ABC):
-    """A way to one speaker's posterior. It is a frozen dataclass, and so a static argument of `jit`."""
+    """A way to one speaker's posterior. It is a frozen dataclass, and static under `jit`."""
 
     means_only: ClassVar = False
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_static(cls)
 
     def reference(self, counts: Float[Array, "P C"]) -> Array:
         """What `init` needs to know of a batch's counts, rounded so that like batches can share one state."""

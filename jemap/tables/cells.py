@@ -9,20 +9,14 @@ from jaxtyping import Float, Int
 
 from jemap.core.stats import Stats, add_by
 from jemap.errors import JemapError
-from jemap.groups import cuts, offsets_of
+from jemap.groups import Rows, cuts, offsets_of
 from jemap.tables import arrow
-from jemap.tables.keys import KeyIndex, SmallKeyIndex, with_room
+from jemap.tables.keys import KeyIndex, with_room
 from jemap.tables.names import Ids, Names, holders
 
-_GRID_LIMIT = (
-    256  # up to this many numbers a speaker, room for unheard classes costs less than finding the heard
-)
-_SLOTS_LIMIT = (
-    4  # up to this many classes a feature, a slot for every class takes less room than two heard ones
-)
+# Up to this many numbers a speaker, room for unheard classes costs less than finding the heard ones.
+_GRID_LIMIT = 256
 _MERGED_BYTES = 1 << 20
-
-Rows = Int[np.ndarray, " P"]
 
 
 class Heard(NamedTuple):
@@ -57,9 +51,7 @@ class Cells:
         self.stamps = np.zeros(0, np.int64)
         self.clock = 0
         self._size = 0
-        self._index: KeyIndex | SmallKeyIndex | None = None
-        if classes * (1 + width) > _GRID_LIMIT:
-            self._index = KeyIndex() if classes > _SLOTS_LIMIT * width else SmallKeyIndex()
+        self._index: KeyIndex | None = KeyIndex() if classes * (1 + width) > _GRID_LIMIT else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"totals": self.used, "stamps": self.stamps[: len(self.names)]}

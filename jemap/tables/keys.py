@@ -117,45 +117,6 @@ class KeyIndex:
                 self._claim(piece, np.arange(start, start + len(piece), dtype=np.int32))
 
 
-class SmallKeyIndex:
-    """`KeyIndex` for keys of one word that are small enough to have a slot each, which needs no hashing."""
-
-    def __init__(self) -> None:
-        self._size = 0
-        self._keys = np.zeros((0, 1), np.uint64)
-        self._numbers = np.zeros(1, np.int32)  # one more than each key's number; the last slot stays empty
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "_keys": self.keys,
-            "_numbers": self._numbers[: int(self.keys.max(initial=0)) + 2],
-        }
-
-    @property
-    def keys(self) -> Keys:
-        return self._keys[: self._size]
-
-    def find(self, keys: Keys) -> Int[np.ndarray, " N"]:
-        slots = np.minimum(keys[:, 0], len(self._numbers) - 1).view(np.int64)
-        return np.subtract(self._numbers.take(slots), 1, dtype=np.int64)
-
-    def add(self, keys: Keys) -> Int[np.ndarray, " N"]:
-        slots = keys[:, 0].view(np.int64)
-        self._numbers = with_room(self._numbers, slots.max(initial=0) + 2)
-        new = slots[self._numbers.take(slots) == 0]
-        marks = np.arange(-len(new), 0, dtype=np.int32)
-        np.minimum.at(self._numbers, new, marks)
-        new = new[self._numbers.take(new) == marks]
-        start, self._size = self._size, self._size + len(new)
-        self._numbers[new] = np.arange(start + 1, self._size + 1)
-        self._keys = with_room(self._keys, self._size)
-        self._keys[start : self._size, 0] = new
-        return self.find(keys)
-
-
 def hashed(keys: Keys) -> UInt64[np.ndarray, " N"]:
     """Mix in the words from last to first; zero stays zero. Stored files depend on these values."""
     state = np.zeros(len(keys), np.uint64)
