@@ -16,7 +16,7 @@ from jaxtyping import ArrayLike, Float, Int
 
 from jemap.batching.pieces import padded
 from jemap.batching.programs import computing
-from jemap.batching.shards import per_shard
+from jemap.batching.shards import on_any_mesh, per_shard
 from jemap.core.checks import as_integers, as_real, require_finite, require_shape, require_within
 from jemap.core.namespace import Array, full_precision, is_jax, is_traced, namespace
 from jemap.core.posterior import Posterior
@@ -50,12 +50,14 @@ def accumulate(
         isinstance(shape, Sequence)
         and len(shape) in (1, 2)
         and all(isinstance(n, Integral) and n >= 0 for n in shape)
+        and shape[-1] > 0
     ):
         raise JemapError(f"shape must be (speakers, classes), or (classes,) for one speaker, not {shape!r}")
     rows, classes = (1, *shape)[-2:]
     if speakers is None and rows != 1:
         raise JemapError(f"shape is for {rows} speakers, so each token needs its speaker")
-    labels = as_real("labels", labels) if np.ndim(labels) == 2 else as_integers("labels", labels)
+    soft = as_real("labels", labels)
+    labels = soft if soft.ndim == 2 else as_integers("labels", labels)
     speakers = np.zeros(len(x), int) if speakers is None else as_integers("speakers", speakers)
     weights = as_real("weights", 1 if weights is None else weights)
     sizes = {"N": len(x), "C": classes}
@@ -63,15 +65,28 @@ def accumulate(
     require_shape("speakers", speakers, "N", sizes)
     require_shape("weights", weights, "N" if weights.ndim else "", sizes)
 
-    xp, dtype = namespace(x, labels, speakers, weights), _float_type(x, weights, labels)
+    xp, dtype = namespace(x, labels, speakers, weights), _float_type(x, weights, labels, speakers)
     x, weights = xp.asarray(x, dtype), xp.broadcast_to(xp.asarray(weights, dtype), len(x))
+    x, labels = _without_padding(x, weights), _without_padding(labels, weights)
     if not is_traced(x, labels, speakers, weights):
         require_finite("x", x)
         require_within("weights", weights, np.inf)
-        require_within("speakers", (weights > 0) * speakers, max(rows, 1))
+        require_within("speakers", (weights > 0) * speakers, rows)
         require_within("labels", (labels.T * (weights > 0)).T, np.inf if labels.ndim == 2 else classes)
-    totals = _totals(x, labels, speakers, weights, rows, classes).reshape(*shape, 1 + x.shape[1])
+    add_up = partial(_totals, rows=rows, classes=classes)
+    totals = (add_up if xp is np else on_any_mesh(add_up))(x, labels, speakers, weights)
+    if xp is not np:  # `adapt` ignores an unheard class's sum, so its count must not carry a derivative alone
+        totals = xp.where(totals[..., :1] == 0, 0, totals)
+    totals = totals.reshape(*shape, 1 + x.shape[1])
     return Stats(totals[..., 0], totals[..., 1:])
+
+
+def _without_padding(values: Array, weights: Array) -> Array:
+    """A token of weight zero may hold NaN, which no product would remove."""
+    xp = namespace(values, weights)
+    if values.ndim == 1 or (xp is np and weights.all()):
+        return values
+    return xp.where((weights == 0)[:, None] & ~xp.isfinite(values), 0, values)
 
 
 def _totals(x: Array, labels: Array, speakers: Array, weights: Array, rows: int, classes: int) -> Array:
@@ -160,7 +175,7 @@ def log_density(
             posterior = Posterior(padded(means), padded(variances))
             found = np.array(traced.log_density(noise, posterior, padded(x), padded(owners)))[: len(x)]
     else:
-        found = traced.log_density(noise, Posterior(means, variances), x, owners)
+        found = on_any_mesh(traced.log_density)(noise, Posterior(means, variances), x, owners)
     if not is_traced(found) and xp.isnan(found).any():
         raise JemapError("the posterior is not finite, or its variances are not positive semi-definite")
     return found

@@ -57,9 +57,8 @@ def cores() -> int:
 
 def in_parallel(function: Callable[[T], U], items: Iterable[T], threads: int | None = None) -> Iterator[U]:
     """`map` on several threads, which unlike `Executor.map` takes items only as they are needed."""
-    threads = (
-        min(cores(), 8) if threads is None else threads
-    )  # more would wait for the one that reads or writes
+    # More than eight would wait for the one that reads or writes.
+    threads = min(cores(), 8) if threads is None else threads
     if threads <= 1:
         yield from map(function, items)
         return

@@ -41,6 +41,10 @@ def check_sharded_arrays():
     sums = draw_sums(rng, prior, counts)
     expected = jemap.adapt(prior, counts, sums)
 
+    x, labels, speakers = (column[:60] for column in draw_tokens(rng, prior, np.full((9, 5), 2)))
+    totals = jemap.accumulate(x, labels, speakers, (9, 5))
+    densities = jemap.log_density(prior, expected, x, speakers)
+
     def slope(counts, sums):
         return jax.grad(lambda n: jemap.adapt(prior, n, sums, variances=False).means.sum())(counts)
 
@@ -60,6 +64,9 @@ def check_sharded_arrays():
                     assert all(part.sharding.is_equivalent_to(rows, part.ndim) for part in found)
                 assert "all-gather" not in jax.jit(adapt).lower(*sharded).compile().as_text()
                 assert_alike([jax.jit(slope)(*sharded)], [expected_slope])
+                tokens = jax.device_put((x, labels, speakers), rows)
+                assert_alike(jemap.accumulate(*tokens, (9, 5)), totals)
+                assert_alike([jemap.log_density(prior, found, tokens[0], tokens[2])], [densities])
 
 
 @pytest.fixture(scope="module")

@@ -206,3 +206,48 @@ def test_float32_traces_stay_in_float32_and_out_of_tf32(form):
     assert_posterior(
         prior, [found], condition(*jax.tree.map(np.float64, (prior, counts[:20], sums[:20]))), 2e-3
     )
+
+
+@pytest.mark.parametrize("speakers", [6, MANY])
+def test_a_float32_gradient_stays_accurate_at_large_counts(speakers):
+    prior, counts, _ = problem(speakers=speakers)
+    counts, rng = 1000 * (counts + 1), np.random.default_rng(2)
+    sums = draw_sums(rng, prior, counts)
+
+    def gradient(variances):
+        return np.asarray(
+            jax.grad(lambda s: jemap.adapt(prior, counts, s, variances).means[:, 0].sum())(sums)
+        )
+
+    expected = gradient(variances=True)
+    with jax.enable_x64(False):
+        assert abs(gradient(variances=False) - expected).max() < 1e-3 * abs(expected).max()
+
+
+def test_the_derivative_by_a_weight_does_not_depend_on_the_features_origin():
+    def slope(origin, weight):
+        prior = Prior.dense([[origin], [origin]], [[1, 0.8], [0.8, 1]], [[[1.0]], [[1.0]]])
+
+        def mean(weights):
+            stats = jemap.accumulate([[origin + 2]], [0], None, (2,), weights)
+            return jemap.adapt(prior, *stats).means[0, 0]
+
+        return float(jax.grad(mean)(jnp.array([weight]))[0])
+
+    assert [slope(0.0, 1.0), slope(10.0, 1.0)] == pytest.approx([0.5, 0.5])  # of 2 w / (1 + w)
+    assert slope(0.0, 0.0) == slope(10.0, 0.0) == 0
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function])
+def test_padding_may_hold_nan(wrap):
+    add_up = wrap(lambda x, labels: jemap.accumulate(x, labels, [0, -1], (2, 2), [1, 0]))
+    counts, sums = add_up(np.array([[3.0], [np.nan]]), np.array([[1, 0], [np.nan, np.nan]]))
+    assert counts.tolist() == [[1, 0], [0, 0]]
+    assert sums.ravel().tolist() == [3, 0, 0, 0]
+
+
+@pytest.mark.parametrize("setting", [jax.debug_nans, jax.debug_infs, jax.disable_jit])
+def test_a_callers_debugging_settings_do_not_disturb_a_model(setting):
+    model = jemap.Model(Prior.dense([[0.0], [5.0]], np.eye(2), [[[1.0]], [[1.0]]]), ["a", "b"])
+    with setting(True):
+        assert list(model.adapt([[1.0], [6.0]], None, "s").predict([[1.0], [6.0]], "s")) == ["a", "b"]

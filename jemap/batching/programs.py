@@ -71,7 +71,14 @@ _SERIAL_BLAS = _SerialBlas()
 @contextmanager
 def settings(dtype: Any) -> Iterator[None]:
     """JAX's settings belong to a thread, so each thread of a job takes these up."""
-    with jax.enable_x64(dtype == np.float64), jax.core.eval_context(), jax.set_mesh(NO_MESH):
+    with (
+        jax.enable_x64(dtype == np.float64),
+        jax.core.eval_context(),
+        jax.set_mesh(NO_MESH),
+        jax.disable_jit(False),
+        jax.debug_nans(False),  # NaN is how a solver reports a speaker for a retry
+        jax.debug_infs(False),
+    ):
         yield
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jemap.core.namespace import is_jax
 from jemap.threads import in_parallel
 
 
@@ -25,6 +26,20 @@ def over_shards(function: Callable, shared: Any, arrays: Any) -> Any:
         arrays = jax.reshard(arrays, jax.NamedSharding(mesh, rows))
     mapped = jax.shard_map(function, mesh=mesh, in_specs=(whole, rows), out_specs=rows, check_vma=False)
     return mapped(shared, arrays)
+
+
+def on_any_mesh(function: Callable) -> Callable:
+    """For a function that mixes rows, as a sort does: along explicit axes, XLA is left to place its work."""
+
+    def placed(*arrays: Any) -> Any:
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays) if is_jax(leaf)]
+        mesh = max(meshes, key=lambda one: one.size)
+        if not mesh.explicit_axes:
+            return function(*arrays)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.jit(jax.sharding.auto_axes(function, out_sharding=jax.P()))(*arrays)
+
+    return placed
 
 
 def per_shard(function: Callable, arrays: Any, like: jax.Array) -> Any:

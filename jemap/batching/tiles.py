@@ -19,9 +19,7 @@ from jemap.solvers.base import Work
 class Tiling(NamedTuple):
     width: int  # tokens in a tile
     piece: int  # tiles worked on at once
-    differentiable: bool = (
-        False  # which needs a loop of fixed length, in place of one that ends at the last tile
-    )
+    differentiable: bool = False  # needs a loop of fixed length, not one that ends at the last tile
 
     @classmethod
     def of(
@@ -75,9 +73,8 @@ class Tiling(NamedTuple):
             )
             first = (token_ends - sizes)[owners] + (tiles - (tile_ends - each)[owners]) * width
             members = first[:, None] + jnp.arange(width, dtype=sizes.dtype)
-            members = jnp.where(
-                members < token_ends[owners, None], members, room
-            )  # padding points past the end
+            # Padding points past the end.
+            members = jnp.where(members < token_ends[owners, None], members, room)
             theirs = (array.at[members].get(mode="fill", fill_value=0) for array in tokens)
             return owners, members, mapped(jax.tree.map(lambda part: part[owners], speakers), *theirs)
 

@@ -20,7 +20,10 @@ def as_real(name: str, value: Any) -> Array:
 
 
 def as_integers(name: str, value: Any) -> Array:
-    array = value if is_jax(value) else np.asarray(value)
+    try:
+        array = value if is_jax(value) else np.asarray(value)
+    except ValueError as error:
+        raise JemapError(f"{name} must be an array of integers: {error}") from None
     if array.size and array.dtype.kind not in "iub":
         raise JemapError(f"{name} must be integers, not {array.dtype}")
     return array.astype(int)

@@ -76,9 +76,8 @@ class Table(NamedTuple):
             blocks = posterior(form, Stats(np.full(len(form.mean), level), form.mean)).variances
             heard, axes = np.linalg.eigh(form.whiten @ blocks @ form.whiten.mT)
             bases.append(axes.mT @ form.whiten)
-            variances.append(
-                heard.clip(min=0) / np.maximum(1 - level * heard, 1e-12)
-            )  # less the class's own tokens
+            # Take away what the class's own tokens told.
+            variances.append(heard.clip(min=0) / np.maximum(1 - level * heard, 1e-12))
         return cls(np.stack(bases), np.stack(variances), form.log_det, variances[-1].mean())
 
     def predictive(self, counts: Float[Array, " C"], found: Posterior) -> Predictive:

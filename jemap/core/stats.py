@@ -53,7 +53,7 @@ def add_by(
 
 
 def centred(mean: Float[Array, "C D"], stats: Stats) -> Float[Array, "C D"]:
-    """N (A − μ0), where A holds the class averages. The sum of an unheard class is ignored, unless it is NaN."""
+    """N (A − μ0), where A holds the class averages. The sum of an unheard class is ignored."""
     counts = stats.counts[:, None]
     return stats.sums * (counts > 0) - counts * mean
 

@@ -142,9 +142,8 @@ def _guess_chunk(
     def next_round(carry: tuple, step: soft_labels.Round) -> tuple[tuple, None]:
         solved, guessed, _ = carry
         ok, guesses = in_pieces(partial(believe, step.most), (known, guessed), piece, (sizes > 0).sum())
-        ok |= jnp.isnan(guessed.counts).any(
-            1
-        )  # a token could not be scored, which no other solver would mend
+        # No other solver would mend a token that could not be scored.
+        ok |= jnp.isnan(guessed.counts).any(1)
         return (solved & ok, summed(guesses, step.power, x), guesses), None
 
     nothing = jax.tree.map(jnp.zeros_like, known)

@@ -156,7 +156,10 @@ def _plain(want: Want, prior: Prior, stats: Stats) -> Solution:
 def _implicit_means(
     solver: Solver | None, means: Float[Array, "P C D"], prior: Prior, stats: Stats
 ) -> Solution:
-    """Whitened, δ = μ̂ − μ0 is the root of δ − S0 (b − N δ). So a derivative is one more solve, by the same solver."""
+    """Whitened, δ = μ̂ − μ0 solves δ = S0 α and α = b − N δ. So a derivative is one more solve, by the same solver.
+
+    Eliminating α would multiply the solver's error in a derivative by N S0.
+    """
     form, counts = whitened(prior), stats.counts[..., None]
     pulled = jax.vmap(partial(deviations, form))(stats)
     identity = jnp.broadcast_to(jnp.eye(means.shape[-1], dtype=means.dtype), prior.noise.shape)
@@ -169,20 +172,22 @@ def _implicit_means(
             scale * _batchable(MEANS, solver)(unit_prior, Stats(stats.counts + 1e-30, vectors / scale)).means
         )
 
-    def solve_tangent(matvec: Callable, right: Array) -> Array:
-        return jax.lax.custom_linear_solve(
-            matvec,
-            right,
-            lambda _, r: r - times_posterior_cov(counts * r),
-            lambda _, g: g - counts * times_posterior_cov(g),
-        )
+    def equations(unknowns: Float[Array, "2 P C D"]) -> Array:
+        offsets, alpha = unknowns
+        by_prior = jax.vmap(partial(_times_prior_cov, form))(alpha)
+        return jnp.stack([offsets - by_prior, alpha + counts * offsets - pulled])
 
-    offsets = jax.lax.custom_root(
-        lambda offsets: offsets - jax.vmap(partial(_times_prior_cov, form))(pulled - counts * offsets),
-        jax.vmap(partial(each_times, form.whiten))(means - form.mean),
-        lambda _, known: known,
-        solve_tangent,
-    )
+    def solved(_: Callable, right: Float[Array, "2 P C D"]) -> Array:
+        offsets = right[0] + times_posterior_cov(right[1] - counts * right[0])
+        return jnp.stack([offsets, right[1] - counts * offsets])
+
+    def solve_tangent(matvec: Callable, right: Float[Array, "2 P C D"]) -> Array:
+        # The transposed equations are the same, with the two halves swapped.
+        return jax.lax.custom_linear_solve(matvec, right, solved, lambda _, g: solved(_, g[::-1])[::-1])
+
+    known = jax.vmap(partial(each_times, form.whiten))(means - form.mean)
+    root = jnp.stack([known, pulled - counts * known])
+    offsets, _ = jax.lax.custom_root(equations, root, lambda _, root: root, solve_tangent)
     return Solution(None, jax.vmap(partial(means_from, form))(offsets))
 
 

@@ -148,9 +148,8 @@ def _moments(sample: Batch, origins: Float[np.ndarray, "C D"]) -> Moments:
     residuals, sizes = sample.x - means[sample.labels], np.bincount(sample.owners)
     shifts = np.zeros((len(sizes), means.shape[1]))
     add_by(shifts, sample.owners, residuals)
-    within = residuals.T @ residuals / len(residuals) + np.diag(
-        1e-9 * sample.x.var(0)
-    )  # in case no class varies
+    floor = np.diag(1e-9 * sample.x.var(0))  # in case no class varies
+    within = residuals.T @ residuals / len(residuals) + floor
     return Moments(means, shifts / (sizes[:, None] + 1), within)
 
 

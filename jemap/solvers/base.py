@@ -55,7 +55,7 @@ class Solver(ABC):
         return np.zeros(0)
 
     @abstractmethod
-    def init(self, prior: Prior, reference: Array = None) -> Any:
+    def init(self, prior: Prior, reference: Array) -> Any:
         """The work that all speakers share, on NumPy or JAX as the prior is."""
 
     @abstractmethod

@@ -82,7 +82,7 @@ class CG(Solver):
         usual = 1.5 * 2 ** xp.floor(xp.log2(sample(counts).mean(0) + 2.0**-10) + 0.25)
         return xp.append(usual, 4 ** xp.ceil(xp.log2(counts.max() + 2.0**-10) / 2))
 
-    def init(self, prior: Prior, reference: Float[Array, " C+1"] = None) -> Precision | Factors:
+    def init(self, prior: Prior, reference: Float[Array, " C+1"]) -> Precision | Factors:
         usual, most = reference[:-1], reference[-1]
         if prior.cov is None:
             return _aligned(Factors.of(prior), usual)

@@ -25,7 +25,7 @@ class Cholesky(Solver):
     heard: int | None = None  # factorise only this many classes, and take only speakers who said no more
     tiled: bool = True  # faster to run, and slower to compile
 
-    def init(self, prior: Prior, reference: Array = None) -> Whitened:
+    def init(self, prior: Prior, reference: Array) -> Whitened:
         return dense_form(prior)
 
     def takes(self, counts: Float[Array, "*P C"], reference: Array) -> Bool[Array, "*P"] | bool:

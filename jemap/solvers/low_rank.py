@@ -77,7 +77,7 @@ class Latent(NamedTuple):
 class LowRank(Solver):
     lookup: bool = False  # take only whole counts below `LOOKUP_COUNTS`, and work out their terms once
 
-    def init(self, prior: Prior, reference: Array = None) -> tuple[Factors, Terms | None]:
+    def init(self, prior: Prior, reference: Array) -> tuple[Factors, Terms | None]:
         factors = Factors.of(prior)
         if not self.lookup:
             return factors, None

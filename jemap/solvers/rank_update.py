@@ -41,7 +41,7 @@ class RankUpdate(Solver):
         ordered = namespace(counts).sort(sample(counts), axis=0)
         return ordered[len(ordered) // 2]
 
-    def init(self, prior: Prior, reference: Float[Array, " C"] = None) -> Pattern:
+    def init(self, prior: Prior, reference: Float[Array, " C"]) -> Pattern:
         xp, form = namespace(*prior, reference), dense_form(prior)
         roots = xp.repeat(xp.sqrt(reference + xp.finfo(reference.dtype).eps ** 2), form.mean.shape[1])
         excess, diagonal = roots[:, None] * form.cov * roots, xp.eye(len(roots), dtype=bool)
