@@ -197,20 +197,16 @@ def _solve(prior: Prior, counts: Any, sums: Any, want: Want, solver: Solver | st
     if is_traced(*given):
         dtype = _float_type(*given)
         prior, stats = jax.tree.map(lambda array: jnp.asarray(array, dtype), (prior, stats))
-        return (
-            traced.solve(prior, stats, want, named)
-            if len(counts)
-            else posteriors.unsolved(jnp, stats, want, dtype)
-        )
+        if not len(counts):
+            return posteriors.unsolved(jnp, stats, want, dtype)
+        return traced.solve(prior, stats, want, named)
     like = next((array for array in (sums, counts) if is_jax(array)), None)
     with jax.enable_x64(jax.enable_x64.value or any(array.dtype == np.float64 for array in given)):
         dtype = _float_type(*given)
     on_device = partial(posteriors.solve_on_device, prior, want, named, dtype)
-    return (
-        on_device(min(given[0].devices(), key=lambda d: d.id), 0, stats)
-        if like is None
-        else per_shard(on_device, stats, like)
-    )
+    if like is None:
+        return on_device(min(given[0].devices(), key=lambda device: device.id), 0, stats)
+    return per_shard(on_device, stats, like)
 
 
 def _sizes(prior: Prior) -> dict[str, int]:

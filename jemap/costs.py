@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from jemap.core.checks import as_floats
 from jemap.core.decision import Costs
 from jemap.errors import JemapError
-from jemap.tables.inputs import as_floats, column_names, listed, require_weights
+from jemap.tables.inputs import column_names, listed, require_weights
 
 UNDECIDABLE = "undecidable"
 _CACHED_NUMBERS = 1 << 15  # checked and decided together, while they are in the cache
@@ -20,7 +21,7 @@ def decide(probabilities: Any, costs: Any) -> Int[np.ndarray, " N"]:
     `probabilities` is (tokens, C). `costs[d, k]` is the cost of decision d when the true class is k.
     It has C rows, or one more for "undecidable".
     """
-    probabilities = as_floats(probabilities, "probabilities")
+    probabilities = as_floats("probabilities", probabilities)
     if probabilities.ndim not in (1, 2) or not probabilities.shape[-1]:
         raise JemapError(f"probabilities must have shape (tokens, classes), not {probabilities.shape}")
     classes = probabilities.shape[-1]
@@ -58,7 +59,7 @@ def class_probabilities(given: Any, classes: Sequence[Any]) -> Float[np.ndarray,
         given = np.ones(len(classes))
     elif hasattr(given, "keys"):
         given = _in_order(dict(given.items()), classes, "class_probs")
-    weights = as_floats(given, "class_probs")
+    weights = as_floats("class_probs", given)
     if weights.shape != (len(classes),):
         raise JemapError(f"class_probs must have shape ({len(classes)},), one a class, not {weights.shape}")
     require_weights(weights, "class_probs")
@@ -69,7 +70,7 @@ def class_probabilities(given: Any, classes: Sequence[Any]) -> Float[np.ndarray,
 
 
 def _checked(costs: Any, classes: int) -> Float[np.ndarray, "decisions C"]:
-    costs = as_floats(costs, "costs")
+    costs = as_floats("costs", costs)
     if costs.shape not in ((classes, classes), (classes + 1, classes)):
         raise JemapError(
             f"costs for {classes} classes must have shape ({classes}, {classes}), or "

@@ -173,9 +173,8 @@ def _summed(array: np.ndarray) -> np.ndarray:
     flat = np.array(array, order="C").reshape(-1)
     for start in range(0, len(flat), NUMBERS_AT_ONCE):
         piece = flat[start : start + NUMBERS_AT_ONCE]
-        piece[:] = _collective("psum", np.pad(piece, (0, _room(len(piece)) - len(piece)))[None])[
-            0, : len(piece)
-        ]
+        own = np.pad(piece, (0, _room(len(piece)) - len(piece)))
+        piece[:] = _collective("psum", own[None])[0, : len(piece)]
     return flat.reshape(array.shape)
 
 
@@ -193,9 +192,8 @@ def _collective(name: str, own: np.ndarray) -> np.ndarray:
     with computing():
         function, sharding = _compiled(name)
         try:
-            return np.asarray(
-                function(jax.make_array_from_process_local_data(sharding, own)).addressable_data(0)
-            )
+            found = function(jax.make_array_from_process_local_data(sharding, own))
+            return np.asarray(found.addressable_data(0))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise _LostContact(f"lost contact with another process, which may have died ({cause})") from None

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Float
 
+from jemap.core.checks import as_floats
 from jemap.core.kalman import Belief, gains, initial_belief
 from jemap.core.posterior import Posterior
 from jemap.core.scoring import probabilities, require_scored, scores
@@ -12,7 +13,7 @@ from jemap.costs import costs_of, named
 from jemap.errors import JemapError
 from jemap.population import Population
 from jemap.tables.cells import Cells
-from jemap.tables.inputs import as_floats, as_ids, as_matrix, require_weights
+from jemap.tables.inputs import as_ids, as_matrix, require_weights
 
 
 class Holder(Protocol):
@@ -73,7 +74,7 @@ class Live:
         index, total = self._index(label), self._rescale(token)[0]
         if np.ndim(weight):
             raise JemapError("a live loop takes one weight a token")
-        require_weights(as_floats(weight, "the weight"), "the weight")
+        require_weights(as_floats("the weight", weight), "the weight")
         total, cells, model = weight * total, self.profiles.cells, self.profiles.model
         self._belief = self._current().hear(model.prior.noise, index, weight, model.project(total))
         self._counts[index] += weight
@@ -131,7 +132,7 @@ class Live:
         if hasattr(token, "keys") and not hasattr(token, "columns") and self.profiles.model.columns.features:
             token = {name: [value] for name, value in token.items()}  # a record, or a row of a frame
         elif np.ndim(token) == 1:
-            token = as_floats(token, "features")[None]
+            token = as_floats("features", token)[None]
         matrix, _ = as_matrix(token, self.profiles.model.columns.features)
         if len(matrix) != 1:
             raise JemapError(f"a live loop takes one token at a time, not {len(matrix)}")

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from jemap.core.checks import as_floats
 from jemap.core.prior import Prior, frozen
 from jemap.core.scoring import Classifier, Exact, Table
 from jemap.costs import class_probabilities
@@ -15,7 +16,7 @@ from jemap.errors import JemapError
 from jemap.io.store import StoredModel
 from jemap.report import Report
 from jemap.tables import arrow
-from jemap.tables.inputs import as_floats, as_ids, as_matrix, as_tokens, listed
+from jemap.tables.inputs import as_ids, as_matrix, as_tokens, listed
 from jemap.tables.names import Ids, Names, as_numpy
 from jemap.tables.scales import rescale, scale_named
 from jemap.tables.tokens import Columns, Tokens
@@ -174,7 +175,7 @@ def _distinct(classes: Any, size: int) -> Names:
 
 
 def _checked(projection: Any, axes: int) -> Float[np.ndarray, "D_in D"]:
-    projection = as_floats(projection, "the projection")
+    projection = as_floats("the projection", projection)
     if projection.ndim != 2 or projection.shape[1] != axes or not np.isfinite(projection).all():
         raise JemapError(f"the projection must be finite, with shape (features, {axes})")
     return frozen(projection)

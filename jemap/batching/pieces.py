@@ -25,9 +25,8 @@ def in_pieces(function: Callable, arrays: Any, piece: int, rows: Array | None = 
         return mapped(arrays)
 
     def of(index: Array | int) -> Any:
-        return mapped(
-            jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, index * piece, piece), arrays)
-        )
+        take = partial(jax.lax.dynamic_slice_in_dim, start_index=index * piece, slice_size=piece)
+        return mapped(jax.tree.map(take, arrays))
 
     def step(index: Array, results: Any) -> Any:
         put = partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * piece, axis=0)
@@ -58,18 +57,15 @@ class Spread:
 
         def on_device(shared: Any, index: Array, rows: Array | int) -> Any:
             def of(turn: Array | int) -> Any:
-                start = (turn * devices + (jax.lax.axis_index("devices") if self.mesh else 0)) * self.piece
-                return function(
-                    shared, index.at[start + jnp.arange(self.piece)].get(mode="fill", fill_value=-1)
-                )
+                first = (turn * devices + (jax.lax.axis_index("devices") if self.mesh else 0)) * self.piece
+                some = index.at[first + jnp.arange(self.piece)].get(mode="fill", fill_value=-1)
+                return function(shared, some)
 
-            zeros, turns = (
-                jax.tree.map(jnp.zeros_like, jax.eval_shape(of, 0)),
-                -(-rows // (self.piece * devices)),
-            )
-            totals = jax.lax.fori_loop(
-                0, turns, lambda turn, so_far: jax.tree.map(jnp.add, so_far, of(turn)), zeros
-            )
+            def add(turn: Array, so_far: Any) -> Any:
+                return jax.tree.map(jnp.add, so_far, of(turn))
+
+            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of, 0))
+            totals = jax.lax.fori_loop(0, -(-rows // (self.piece * devices)), add, zeros)
             return jax.lax.psum(totals, "devices") if self.mesh else totals
 
         if self.mesh is None:

@@ -68,9 +68,8 @@ class Tiling(NamedTuple):
 
         def of(index: Array | int) -> tuple[Array, Array, Any]:
             tiles = index * piece + jnp.arange(piece, dtype=sizes.dtype)
-            owners = jnp.searchsorted(tile_ends, tiles, "right", method="scan_unrolled").clip(
-                max=len(sizes) - 1
-            )
+            owners = jnp.searchsorted(tile_ends, tiles, "right", method="scan_unrolled")
+            owners = owners.clip(max=len(sizes) - 1)
             first = (token_ends - sizes)[owners] + (tiles - (tile_ends - each)[owners]) * width
             members = first[:, None] + jnp.arange(width, dtype=sizes.dtype)
             # Padding points past the end.

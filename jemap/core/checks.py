@@ -9,14 +9,21 @@ from jemap.core.namespace import Array, is_jax
 from jemap.errors import JemapError
 
 
-def as_real(name: str, value: Any) -> Array:
-    """A JAX array as it is, and anything else as float64 NumPy."""
+def as_floats(name: str, value: Any) -> np.ndarray:
+    """Float64, with NaN for what is masked."""
     try:
         if np.iscomplexobj(value):
-            raise TypeError("it is complex")
-        return value if is_jax(value) else np.asarray(value, np.float64)
+            raise TypeError("some are complex")
+        if np.ma.isMaskedArray(value):
+            return np.ma.filled(value.astype(np.float64), np.nan)
+        return np.asarray(value, np.float64)
     except (TypeError, ValueError) as error:
-        raise JemapError(f"{name} must be an array of real numbers: {error}") from None
+        raise JemapError(f"{name} must be real numbers, in rows of equal length: {error}") from None
+
+
+def as_real(name: str, value: Any) -> Array:
+    """A JAX array as it is, and anything else as float64 NumPy."""
+    return value if is_jax(value) and value.dtype.kind != "c" else as_floats(name, value)
 
 
 def as_integers(name: str, value: Any) -> Array:

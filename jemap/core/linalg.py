@@ -73,9 +73,8 @@ def inverse(matrix: Float[Array, "N N"], halvings: int = 3) -> tuple[Float[Array
     regression = matrix[half:, :half] @ first
     second, second_log_det = inverse(matrix[half:, half:] - regression @ matrix[:half, half:], halvings - 1)
     cross = -second @ regression
-    return jnp.block(
-        [[first - regression.T @ cross, cross.T], [cross, second]]
-    ), first_log_det + second_log_det
+    whole = jnp.block([[first - regression.T @ cross, cross.T], [cross, second]])
+    return whole, first_log_det + second_log_det
 
 
 @jax.custom_jvp

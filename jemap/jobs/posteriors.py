@@ -71,9 +71,8 @@ def _solve(
 
     with computing(place.dtype):
         found = unsolved(np if isinstance(stats.sums, np.ndarray) else jnp, stats, want, place.dtype)
-        for row in each_solver(place, prior, choose.for_counts(prior, counts, want, first), counts, attempt)[
-            :1
-        ]:
+        solvers = choose.for_counts(prior, counts, want, first)
+        for row in each_solver(place, prior, solvers, counts, attempt)[:1]:
             raise unsolvable(f"the speaker in row {offset + row}", counts[row], place.dtype)
     return found._replace(ok=None)
 

@@ -125,9 +125,8 @@ def _retried(prepare: Callable, stats: Stats, found: Solution, at_once: int) -> 
         rows = jax.lax.top_k(waiting.astype(jnp.int32), at_once)[1]
         again = jax.vmap(prepare())(jax.tree.map(lambda array: array[rows], stats))
         rows = jnp.where(waiting[rows], rows, len(waiting))
-        return waiting.at[rows].set(False), jax.tree.map(
-            lambda whole, part: whole.at[rows].set(part), found, again
-        )
+        found = jax.tree.map(lambda whole, part: whole.at[rows].set(part), found, again)
+        return waiting.at[rows].set(False), found
 
     return jax.lax.while_loop(lambda state: state[0].any(), retry, (~found.ok, found))[1]
 

@@ -9,10 +9,9 @@ from jemap.arrays import log_evidence
 from jemap.batching.programs import computing
 from jemap.core.prior import Prior, symmetric, transform_blocks
 from jemap.errors import JemapError
-from jemap.learn import moments, outliers
+from jemap.learn import factor, moments, outliers
 from jemap.learn.corpus import Averages, Batch, Corpus, narrowed, reduce, survey
 from jemap.learn.dense import fit_dense
-from jemap.learn.factor import FactorFit, held_out_count, score
 from jemap.learn.noise import Noise, estimate_noise
 from jemap.learn.optimise import Fitted
 from jemap.learn.projection import MOST_AXES, Projection, learn_projection
@@ -51,11 +50,8 @@ def learn(corpus: Corpus, settings: Settings) -> Fit:
     if corpus.speakers < 2:
         raise JemapError("learning how speakers differ takes at least 2 speakers, and these tokens have 1")
     notes, plain = [], settings.plain
-    most = min(
-        MOST_SPEAKERS,
-        max(CELL_NUMBERS // (max(corpus.classes * min(corpus.features, MOST_AXES), 2 * corpus.features)), 50),
-    )
-    drawn = narrowed(corpus, most)
+    each = max(corpus.classes * min(corpus.features, MOST_AXES), 2 * corpus.features)
+    drawn = narrowed(corpus, min(MOST_SPEAKERS, max(CELL_NUMBERS // each, 50)))
     if drawn.speakers < corpus.speakers:
         notes.append(f"fitted on a random {drawn.speakers:,} of the {corpus.speakers:,} speakers")
 
@@ -90,16 +86,10 @@ def learn(corpus: Corpus, settings: Settings) -> Fit:
         cells = cells.transformed(whiten)
         fitted = _fit(cells, found.transformed(whiten), origins @ whiten, settings)
         prior = _in_units(fitted.prior, origins, colour)
-    report = Report(
-        fitted.converged,
-        fitted.passes,
-        float(fitted.strength),
-        corpus.speakers,
-        int(first.tokens.sum()),
-        tuple(notes),
-    )
-    *fields, said = corpus.team.gather(report, "reporting")[0]
-    prior, report = Prior(*corpus.team.first(prior)), Report(*fields, tuple(said))  # type: ignore[call-arg]
+    size = corpus.speakers, int(first.tokens.sum())
+    own = Report(fitted.converged, fitted.passes, float(fitted.strength), *size, tuple(notes))
+    report = Report(*corpus.team.gather(own, "reporting")[0])
+    prior, report = Prior(*corpus.team.first(prior)), report._replace(notes=tuple(report.notes))
     return Fit(prior, projection.matrix, first.tokens / first.tokens.sum(), report)
 
 
@@ -109,11 +99,8 @@ def log_likelihood(prior: Prior, tokens: Batch) -> float:
     counts, features = cells.counts, prior.mean.shape[1]
     evidence = log_evidence(prior._replace(mean=0 * prior.mean), *cells.stats).sum()
     scatter = (np.linalg.inv(prior.noise) * cells.scatter).sum()
-    constants = (
-        cells.repeats.sum(0) @ np.linalg.slogdet(2 * np.pi * prior.noise)[1]
-        + features * np.log(counts[counts > 0]).sum()
-    )
-    return float(evidence - (scatter + constants) / 2)
+    log_det = cells.repeats.sum(0) @ np.linalg.slogdet(2 * np.pi * prior.noise)[1]
+    return float(evidence - (scatter + log_det + features * np.log(counts[counts > 0]).sum()) / 2)
 
 
 def _fit(cells: Averages, noise: Noise, origins: np.ndarray, settings: Settings) -> Fitted:
@@ -126,11 +113,8 @@ def _fit(cells: Averages, noise: Noise, origins: np.ndarray, settings: Settings)
     if structure == "full" and origins.size <= settings.max_dense:
         everyone = Packed(cells)
         # The fewer classes a speaker says, the more passes it takes.
-        cost = (
-            everyone.flops
-            * min(1, settings.pilot_speakers / speakers)
-            / np.mean(cells.counts > 0).clip(min=0.03)
-        )
+        heard = np.mean(cells.counts > 0).clip(min=0.03)
+        cost = everyone.flops * min(1, settings.pilot_speakers / speakers) / heard
         if cost < settings.dense_is_cheap or hyperprior != "auto":
             return fit_dense(everyone, speakers, noise, origins, settings)
     elif structure == "full" and hyperprior != "auto":
@@ -138,16 +122,15 @@ def _fit(cells: Averages, noise: Noise, origins: np.ndarray, settings: Settings)
             f"classes times features is {origins.size:,}; above {settings.max_dense:,} the prior takes "
             'the factor form, which needs hyperprior="auto"'
         )
-    factors = FactorFit(cells, noise.estimate, origins, settings)
+    problem = factor.FactorProblem.of(cells, noise.estimate, origins, settings)
+    choice = factor.choose(problem, settings)
     if cost < settings.dense_is_hopeless:
-        seen = min(speakers - held_out_count(speakers), 2 * settings.pilot_speakers)
-        if (
-            score(fit_dense(everyone, seen, noise, origins, settings).prior, cells)
-            > factors.score + WORTH_DENSE
-        ):
+        seen = min(factor.training_count(speakers), 2 * settings.pilot_speakers)
+        trial = fit_dense(everyone, seen, noise, origins, settings)
+        if factor.score(trial.prior, cells) > choice.score + WORTH_DENSE:
             return fit_dense(everyone, speakers, noise, origins, settings)
-    settings.begin(f"fitting a factor prior of rank {factors.rank} on all speakers")
-    return factors.on_everyone()
+    settings.begin(f"fitting a factor prior of rank {choice.rank} on all speakers")
+    return factor.fit_factors(problem, choice)
 
 
 def _in_units(prior: Prior, origins: Float[np.ndarray, "C D"], colour: Float[np.ndarray, "D D"]) -> Prior:
@@ -156,9 +139,8 @@ def _in_units(prior: Prior, origins: Float[np.ndarray, "C D"], colour: Float[np.
 
     mean, noise = origins + prior.mean @ colour.T, symmetric(colour @ prior.noise @ colour.T)
     if prior.cov is None:
-        return Prior.factor(
-            mean, colour @ prior.loadings, symmetric(colour @ prior.residual @ colour.T), noise
-        )
+        residual = symmetric(colour @ prior.residual @ colour.T)
+        return Prior.factor(mean, colour @ prior.loadings, residual, noise)
     blocks = np.broadcast_to(colour, noise.shape)
     return Prior.dense(mean, symmetric(transform_blocks(blocks, prior.cov, blocks)), noise)
 

@@ -78,9 +78,8 @@ def _fit(start: Centre, scales: Centre, summary: Summary, mean: Array, noise: Ar
 def _kernels(mean: Float[Array, "C D"], sharpness: Float[Array, ""]) -> Float[Array, "4 C C"]:
     xp, centred = namespace(mean, sharpness), mean - mean.mean(0)
     linear = centred @ centred.T / xp.maximum((centred**2).sum(1).mean(), 1e-12)
-    exponent = (linear - (linear.diagonal() + linear.diagonal()[:, None]) / 2) * xp.exp(
-        sharpness.clip(-20, 20)
-    )
+    half_distance = (linear.diagonal() + linear.diagonal()[:, None]) / 2 - linear
+    exponent = -half_distance * xp.exp(sharpness.clip(-20, 20))
     return xp.stack([xp.ones_like(linear), linear, xp.exp(exponent), xp.eye(len(mean))])
 
 

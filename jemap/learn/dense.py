@@ -1,6 +1,7 @@
 """Fitting a dense prior: the centre, the hyperprior's strength, and then the marginal likelihood itself."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +28,15 @@ from jemap.learn.summary import Summary, pooled, summarise, typical_counts
 CENTRE_PASSES = 4
 
 
+class Start(NamedTuple):
+    prior: Prior  # near the optimum
+    passes: int  # that it took to find
+    hyperprior: Hyperprior | None = None
+    widening: float = 1.0  # of S0, which held-out speakers ask for
+
+
 def fit_dense(
-    corpus: Packed,
-    size: int,
-    noise: Noise,
-    origins: Float[np.ndarray, "C D"],
-    settings: Settings,
+    corpus: Packed, size: int, noise: Noise, origins: Float[np.ndarray, "C D"], settings: Settings
 ) -> Fitted:
     """On the corpus's first `size` speakers."""
     strength = settings.hyperprior
@@ -44,34 +48,26 @@ def fit_dense(
     centre = Centre.near(shift)
     prior = Prior(shift.mean, noise.estimate, centre.cov(origins + shift.mean, noise.estimate))
     if strength:
-        prior, hyperprior, widening, passes = _regularised(
-            prior, centre, corpus, pilot, counts, origins, settings
-        )
+        start = _regularised(prior, centre, corpus, pilot, counts, origins, settings)
     else:
-        prior, hyperprior, widening, passes = (
-            _plain(_summary(prior, corpus, np.arange(pilot), counts)[1], prior.noise),
-            None,
-            1.0,
-            1,
-        )
+        start = _plain(_summary(prior, corpus, np.arange(pilot), counts)[1], prior.noise)
 
     settings.begin("maximising the marginal likelihood")
-    objective = Objective.near(prior, noise, hyperprior, counts, pilot)
+    objective = Objective.near(start.prior, noise, start.hyperprior, counts, pilot)
     tolerance, steps = (1e-4 * pilot * prior.mean.size, 100) if strength else (1e-6, 5000)
-    prior, value, converged, evaluations = fetch(
-        one_off(_maximise, corpus.numbers(5 if strength else 50))(
-            objective, corpus.speakers(np.arange(pilot)), tolerance, steps
-        )
+    maximise, speakers = (
+        one_off(_maximise, corpus.numbers(5 if strength else 50)),
+        corpus.speakers(np.arange(pilot)),
     )
+    prior, value, converged, evaluations = fetch(maximise(objective, speakers, tolerance, steps))
     if not np.isfinite(value):
         raise JemapError("the likelihood is NaN where the fit starts; look for features with enormous values")
     if in_batches:
-        prior = _by_mini_batches(
-            Objective.near(prior, noise, hyperprior, counts, size), corpus, size, settings
-        )
+        objective = Objective.near(prior, noise, start.hyperprior, counts, size)
+        prior = _by_mini_batches(objective, corpus, size, settings)
     if strength:
-        prior = _widened(prior, cells.counts[:size], 1 + (widening - 1) * pilot / size)
-    return Fitted(prior, bool(converged), passes + int(evaluations) + in_batches, objective.strength)
+        prior = _widened(prior, cells.counts[:size], 1 + (start.widening - 1) * pilot / size)
+    return Fitted(prior, bool(converged), start.passes + int(evaluations) + in_batches, objective.strength)
 
 
 def _maximise(objective: Objective, speakers: Speakers, tolerance: float, steps: int) -> Minimum:
@@ -84,9 +80,8 @@ def _summary(
     prior: Prior, corpus: Packed, rows: np.ndarray, counts: Float[np.ndarray, " C"]
 ) -> tuple[float, Summary]:
     """One pass: the speakers' evidence, and their stand-in."""
-    value, slope = fetch(
-        one_off(evidence_and_slope, corpus.numbers(CENTRE_PASSES))(prior, corpus.speakers(rows))
-    )
+    one_pass = one_off(evidence_and_slope, corpus.numbers(CENTRE_PASSES))
+    value, slope = fetch(one_pass(prior, corpus.speakers(rows)))
     if not np.isfinite(value):
         raise JemapError("an iteration of the fit turned NaN; look for features with enormous values")
     return value, summarise(prior, counts, slope, len(rows))
@@ -100,8 +95,8 @@ def _regularised(
     counts: np.ndarray,
     origins: np.ndarray,
     settings: Settings,
-) -> tuple[Prior, Hyperprior, float, int]:
-    """A start near the optimum, the hyperprior, the widening that held-out speakers ask for, and the passes taken."""
+) -> Start:
+    """Fit the centre, and choose the hyperprior's strength."""
     given = None if isinstance(settings.hyperprior, str) else settings.hyperprior
     settings.begin("fitting the structured centre")
     folds = [np.arange(fold, pilot, FOLDS) for fold in range(min(FOLDS, pilot))]
@@ -126,19 +121,15 @@ def _regularised(
     strength, widening = choose_strength(parts, centre_from, given) if pilot >= 2 * FOLDS else few
     frame = Frame.of(prior.cov, whole.noise)
     cov = shrink(frame, frame.into @ whole.moment @ frame.into.T, strength / (strength + whole.speakers)).cov
-    return (
-        prior._replace(cov=frame.back @ cov @ frame.back.T),
-        Hyperprior(prior.cov, strength),
-        widening,
-        passes,
-    )
+    start_cov = frame.back @ cov @ frame.back.T
+    return Start(prior._replace(cov=start_cov), passes, Hyperprior(prior.cov, strength), widening)
 
 
-def _plain(whole: Summary, noise: Float[np.ndarray, "C D D"]) -> Prior:
+def _plain(whole: Summary, noise: Float[np.ndarray, "C D D"]) -> Start:
     """The stand-in's maximum, kept off the boundary, where a square root has no gradient."""
     frame = Frame.of(whole.moment, whole.noise)
     variances = np.maximum(frame.variances - 1, 0.05)
-    return Prior(whole.mean, noise, frame.back * variances @ frame.back.T)
+    return Start(Prior(whole.mean, noise, frame.back * variances @ frame.back.T), passes=1)
 
 
 def _by_mini_batches(objective: Objective, corpus: Packed, size: int, settings: Settings) -> Prior:
@@ -151,19 +142,15 @@ def _by_mini_batches(objective: Objective, corpus: Packed, size: int, settings: 
     objective, point = Place.of().put((objective, jax.tree.map(np.zeros_like, objective.scales)))
     probe = corpus.speakers(np.arange(pilot, 3 * pilot // 2))
     nudged, slope, _ = _descend(objective, point, probe, 0.01)
-    slopes = [
-        np.concatenate([part.ravel() for part in fetch(one)])
-        for one in (slope, _descend(objective, nudged, probe, 0.0)[1])
-    ]
-    curvature = np.clip(slopes[0] @ (slopes[0] - slopes[1]) / (0.01 * slopes[0] @ slopes[0]), 0.05, 1)
+    nudged_slope = _descend(objective, nudged, probe, 0.0)[1]
+    before, after = (np.concatenate(fetch(one), axis=None) for one in (slope, nudged_slope))
+    curvature = np.clip(before @ (before - after) / (0.01 * before @ before), 0.05, 1)
 
     batches = int(6 / curvature * np.log(size / pilot)) + 1
     for start, end in pairwise(np.unique(np.geomspace(pilot, size, batches + 1).round().astype(int))):
         settings.begin(f"mini-batches: {start:,} of {size:,} speakers")
-        rate = float(1.5 / curvature * (end - start) / end)
-        point, _, prior = jax.block_until_ready(
-            _descend(objective, point, corpus.speakers(np.arange(start, end)), rate)
-        )
+        rate, some = float(1.5 / curvature * (end - start) / end), corpus.speakers(np.arange(start, end))
+        point, _, prior = jax.block_until_ready(_descend(objective, point, some, rate))
     return fetch(prior)
 
 
@@ -180,10 +167,7 @@ def _descend(
 def _widened(prior: Prior, counts: Float[np.ndarray, "P C"], widening: float) -> Prior:
     """Allow for the error in the fitted prior itself, which is large for a class that few speakers said."""
     speakers = np.maximum(np.count_nonzero(counts, axis=0), 1)[:, None, None]
-    blocks = (
-        diagonal_blocks(prior.cov, len(prior.mean))
-        + prior.noise * speakers / np.maximum(counts.sum(0), 1)[:, None, None]
-    )
-    return prior._replace(
-        cov=widening * prior.cov + block_diagonal(blocks * (1 / speakers - 1 / speakers.max()))
-    )
+    counts_each = np.maximum(counts.sum(0), 1)[:, None, None] / speakers
+    blocks = diagonal_blocks(prior.cov, len(prior.mean)) + prior.noise / counts_each
+    doubt = block_diagonal(blocks * (1 / speakers - 1 / speakers.max()))
+    return prior._replace(cov=widening * prior.cov + doubt)

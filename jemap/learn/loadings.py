@@ -1,9 +1,8 @@
 """Variational EM for a factor prior's loadings.
 
-Their penalty is a Gaussian, whose spread is learned, about a linear
-function of the class means, so a class that few speakers said borrows from its neighbours. During EM each class
-block is a multiple τ_k of S_k. A speaker's weight is then one number a class, and an iteration is D times
-cheaper than with full blocks.
+Their penalty is a Gaussian, whose spread is learned, about a linear function of the class means, so a class that few
+speakers said borrows from its neighbours. During EM each class block is a multiple τ_k of S_k. A speaker's weight is
+then one number a class, and an iteration is D times cheaper than with full blocks.
 """
 
 from functools import partial
@@ -33,6 +32,15 @@ class Loadings(NamedTuple):
     target: Float[Array, "C D R"]  # the penalty's centre
     spread: Float[Array, "R R"]  # and its covariance
 
+    def leading(self, rank: int) -> "Loadings":
+        kept = slice(-rank, None)
+        return self._replace(
+            loadings=self.loadings[..., kept],
+            products=self.products[:, kept, kept],
+            target=self.target[..., kept],
+            spread=self.spread[kept, kept],
+        )
+
 
 class Sums(NamedTuple):
     """Over speakers, with w = n / (1 + n τ) and r = A − μ0."""
@@ -53,26 +61,20 @@ def regression(origins: Float[np.ndarray, "C D"]) -> Float[np.ndarray, "C Q"]:
     return np.linalg.qr(np.column_stack([np.ones(len(origins)), leading]))[0]
 
 
-def start(
-    counts: Float[np.ndarray, "P C"], whitened: Float[np.ndarray, "P C D"], rank: int, eigenvoices: bool
+def principal_components(
+    counts: Float[np.ndarray, "P C"], whitened: Float[np.ndarray, "P C D"], rank: int, tau: float
 ) -> Loadings:
-    """The leading principal components of the first speakers."""
+    """A start for EM, from the first speakers. The largest component is the last."""
     counts, whitened = counts[:1000], whitened[:1000]
-    classes, features = whitened.shape[1:]
     mean = whitened.sum(0) / np.maximum(np.count_nonzero(counts, axis=0), 1)[:, None]
     weights = moments.reliability(counts)
     flat = ((whitened - mean) * weights[..., None]).reshape(len(counts), -1)
     leading = np.linalg.eigh(flat @ flat.T)[1][:, -rank:]
-    loadings = (
-        (flat.T @ leading).reshape(classes, features, rank)
-        * np.sqrt(len(counts))
-        / (1 + weights.sum(0))[:, None, None]
-    )
+    scale = np.sqrt(len(counts)) / (1 + weights.sum(0))
+    loadings = scale[:, None, None] * (flat.T @ leading).reshape(*mean.shape, rank)
     products = loadings.mT @ loadings
-    spread = products.mean(0) / features + 1e-6 * np.eye(rank)
-    return Loadings(
-        mean, loadings, products, np.full(classes, 0.0 if eigenvoices else 0.3), 0 * loadings, spread
-    )
+    spread = products.mean(0) / mean.shape[1] + 1e-6 * np.eye(rank)
+    return Loadings(mean, loadings, products, np.full(len(mean), tau), 0 * loadings, spread)
 
 
 def fit_loadings(
@@ -91,17 +93,13 @@ def fit_loadings(
     def step(carry: tuple) -> tuple:
         state, _, passes, value = carry
         sums = spread.sum(_expect, (state, cells), rows, speakers)
-        return (
-            _maximise(state, sums, regression, colour, whiten),
-            sums.value - value < tolerance,
-            passes + 1,
-            sums.value,
-        )
+        state = _maximise(state, sums, regression, colour, whiten)
+        return state, sums.value - value < tolerance, passes + 1, sums.value
 
     return jax.lax.while_loop(lambda c: ~c[1] & (c[2] < MAX_STEPS), step, (state, False, 0, -jnp.inf))[:3]
 
 
-def latent(
+def _latent(
     state: Loadings, weights: Float[Array, " C"], offsets: Float[Array, "C D"]
 ) -> tuple[Array, Array, Array]:
     """One speaker's E[z] and E[z zᵀ], and their deviance but for the class blocks' determinant."""
@@ -116,11 +114,10 @@ def _expect(shared: tuple, rows: Int[Array, " B"]) -> Sums:
     state, (counts, whitened) = shared
     counts, offsets = counts[rows] * (rows >= 0)[:, None], whitened[rows] - state.mean
     weights, real = counts / (1 + counts * state.tau), counts.any(1).astype(counts.dtype)
-    mean, second, deviance = jax.vmap(partial(latent, state))(weights, offsets)
+    mean, second, deviance = jax.vmap(partial(_latent, state))(weights, offsets)
     fitted = jnp.tensordot(mean, state.loadings, (1, 2))
-    squares = (offsets * (offsets - 2 * fitted)).sum(-1) + jnp.tensordot(
-        second, state.products, ((1, 2), (1, 2))
-    )
+    explained = jnp.tensordot(second, state.products, ((1, 2), (1, 2)))
+    squares = (offsets * (offsets - 2 * fitted)).sum(-1) + explained
     return Sums(
         -0.5 * (deviance.sum() + offsets.shape[-1] * jnp.log1p(counts * state.tau).sum()),
         jnp.tensordot(weights[..., None] * offsets, mean, (0, 0)),
@@ -148,15 +145,13 @@ def _maximise(
     first, second, squares = sums.weights
     step = squares / features - first
     pooled = ((second * state.tau).sum() + step.sum()) / second.sum()
-    own = (second * state.tau + step + pooled * second.mean() / sums.speakers) / (
-        second + second.mean() / sums.speakers
-    )
+    one_speaker = second.mean() / sums.speakers
+    own = (second * state.tau + step + one_speaker * pooled) / (second + one_speaker)
     tau = jnp.clip(own, state.tau / 3, state.tau * 3)
 
     # Folding the latent vectors' covariance into the loadings (parameter expansion) saves most of the iterations.
     turn = jnp.linalg.cholesky(sums.latent / sums.speakers)
     loadings, target, doubt = loadings @ turn, target @ turn, turn.T @ doubt @ turn
     mean = state.mean + sums.misfit / (first + 1e-9)[:, None]
-    return Loadings(
-        mean, loadings, loadings.mT @ loadings + features * doubt, tau, target, turn.T @ spread @ turn
-    )
+    products = loadings.mT @ loadings + features * doubt
+    return Loadings(mean, loadings, products, tau, target, turn.T @ spread @ turn)

@@ -32,11 +32,8 @@ def shift(cells: Averages, noise: Float[np.ndarray, "C D D"]) -> Shift:
     # Products of different classes' averages hold the common part alone.
     totals = (weights[:, None] @ offsets)[:, 0]
     pairs = (weights.sum(1) ** 2).sum() - (weights**2).sum()
-    common = (
-        (totals.T @ totals - class_products(offsets, weights**2).sum(0)) / pairs
-        if pairs > 1e-9
-        else scatter / 2
-    )
+    across = totals.T @ totals - class_products(offsets, weights**2).sum(0)
+    common = across / pairs if pairs > 1e-9 else scatter / 2
     common = floored(common, 0)
     return Shift(mean, common, floored(scatter - common, 0))
 
@@ -44,13 +41,8 @@ def shift(cells: Averages, noise: Float[np.ndarray, "C D D"]) -> Shift:
 def classical(cells: Averages, noise: Float[np.ndarray, "C D D"]) -> Prior:
     """Classical MAP: no class tells of another."""
     mean = class_centres(cells)
-    return Prior(
-        mean,
-        noise,
-        None,
-        np.zeros((*mean.shape, 0)),
-        class_blocks(cells.offsets - mean, cells.counts, noise, 0.5),
-    )
+    blocks = class_blocks(cells.offsets - mean, cells.counts, noise, 0.5)
+    return Prior(mean, noise, None, np.zeros((*mean.shape, 0)), blocks)
 
 
 def class_blocks(

@@ -91,9 +91,8 @@ def _left_by_a_shift(cells: Averages) -> tuple[Float[np.ndarray, "F C D D"], Flo
         freedom = heard * (1 - 1 / np.maximum(said, 1))
     freedom = freedom * (1 - 1 / np.maximum(heard.sum(0), 1))
     folds = [slice(fold, None, FOLDS) for fold in range(FOLDS)]
-    return np.stack([class_products(left[f], heard[f]) for f in folds]), np.stack(
-        [freedom[f].sum(0) for f in folds]
-    )
+    scatter = np.stack([class_products(left[fold], heard[fold]) for fold in folds])
+    return scatter, np.stack([freedom[fold].sum(0) for fold in folds])
 
 
 def class_centres(cells: Averages) -> Float[np.ndarray, "C D"]:

@@ -3,11 +3,12 @@
 Speakers with equal counts are put in one tile. `vmap` over their sums alone then factorises once for them all.
 """
 
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import optax
 from jaxtyping import Float, Int
 
 from jemap.batching.pieces import Spread, padded
@@ -36,24 +37,21 @@ class Speakers(NamedTuple):
         """Their total log evidence, which can be differentiated once."""
 
         def of_tile(form: Whitened, stats: Stats, members: Int[Array, " T"]) -> Float[Array, ""]:
-            each = jax.vmap(lambda sums: log_evidence(form, Stats(stats.counts[members[0]], sums)))(
-                stats.sums[members]
-            )
+            counts = stats.counts[members[0]]
+            each = jax.vmap(lambda sums: log_evidence(form, Stats(counts, sums)))(stats.sums[members])
             return each @ (members >= 0).astype(each.dtype)
 
+        def total(form: Whitened, stats: Stats, members: Int[Array, "B T"]) -> Float[Array, ""]:
+            return jax.vmap(partial(of_tile, form, stats))(members).sum()
+
         def of_piece(shared: tuple[Whitened, Stats], members: Int[Array, "B T"]) -> tuple[Array, Whitened]:
-            form, stats = shared
-            return jax.value_and_grad(lambda form: jax.vmap(partial(of_tile, form, stats))(members).sum())(
-                form
-            )
+            return jax.value_and_grad(total)(*shared, members)
 
         # The gradient is summed along with the value, so that no piece's factors need be kept for a backward pass.
         form = whitened(prior)
         fixed = jax.lax.stop_gradient(form)
         value, slope = self.spread.sum(of_piece, (fixed, self.stats), self.members, self.tiles)
-        return value + sum(
-            jax.tree.leaves(jax.tree.map(lambda g, a, b: (g * (a - b)).sum(), slope, form, fixed))
-        )
+        return value + optax.tree.vdot(slope, optax.tree.sub(form, fixed))
 
 
 def evidence_and_slope(prior: Prior, speakers: Speakers) -> tuple[Float[Array, ""], Prior]:
@@ -65,7 +63,6 @@ class Packed:
 
     def __init__(self, cells: Averages) -> None:
         self.cells, self._place, self._patterns = cells, Place.of(), _patterns(cells.counts)
-        self._stats: Any = None
         size, sharing = cells.offsets[0].size, np.unique_counts(self._patterns).counts
         self._width = min(WIDTHS, key=lambda width: (-(-sharing // width)).sum() * (width + size / 2 + 4))
         self._tiles = int((-(-sharing // self._width)).sum())
@@ -77,14 +74,15 @@ class Packed:
         size = self.cells.offsets[0].size
         return passes * self._tiles * size * (size + self._width)
 
+    @cached_property
+    def _stats(self) -> Stats:
+        return self._place.put(Stats(*map(padded, self.cells.stats)))
+
     def speakers(self, rows: Int[np.ndarray, " P"]) -> Speakers:
-        if self._stats is None:
-            self._stats = self._place.put(Stats(*map(padded, self.cells.stats)))
         _, starts, sizes, order = Groups.of(self._patterns[rows]).divided(self._width)
         places = np.arange(self._width)
-        members = np.where(
-            places < sizes[:, None], rows[order.take(starts[:, None] + places, mode="clip")], -1
-        )
+        candidates = rows[order.take(starts[:, None] + places, mode="clip")]
+        members = np.where(places < sizes[:, None], candidates, -1)
         members = padded(members.astype(np.int32), self._tiles, fill=-1)
         spread = Spread.over(self._place, self._tiles * len(rows) // len(self._patterns), self._work)
         return self._place.put(Speakers(self._stats, members, len(sizes), float(len(rows)), spread))
@@ -92,6 +90,5 @@ class Packed:
 
 def _patterns(counts: Float[np.ndarray, "P C"]) -> Int[np.ndarray, " P"]:
     """A number for each distinct row."""
-    return np.unique_inverse(
-        np.ascontiguousarray(counts).view(f"V{counts[0].nbytes}").ravel()
-    ).inverse_indices
+    rows = np.ascontiguousarray(counts).view(f"V{counts[0].nbytes}").ravel()
+    return np.unique_inverse(rows).inverse_indices

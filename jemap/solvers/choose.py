@@ -49,22 +49,24 @@ def for_counts(
 ) -> list[Solver]:
     if first:
         return list(dict.fromkeys([first, direct(prior), QR()]))
-    specialised = (
-        [*_specialised(prior, counts, want)] if _worth_specialising(prior, len(counts), want) else []
-    )
+    solvers: list[Solver] = []
+    if _worth_specialising(prior, len(counts), want):
+        solvers += (_for_factors if prior.cov is None else _for_dense)(prior, counts, want)
     # For a handful of speakers, preparing a large dense prior for CG takes longer than factorising for each.
     handful = prior.cov is not None and 200 < prior.mean.size < 4000 / max(len(counts), 1)
-    return [*specialised, *[CG()] * (want == MEANS and not handful), direct(prior), QR()]
+    if want == MEANS and not handful:
+        solvers.append(CG())
+    return [*solvers, direct(prior), QR()]
 
 
 def for_shapes(prior: Prior, speakers: int, want: Want) -> tuple[Solver | None, Solver]:
     """Under a trace the counts are unknown. Gives a solver to use if it takes everyone, and one to use if not."""
     if not _worth_specialising(prior, speakers, want):
         return None, direct(prior)
-    specialised = (
-        RankUpdate() if prior.cov is not None else LowRank(lookup=True) if _may_look_up(prior, want) else None
-    )
-    return specialised, CG() if want == MEANS else direct(prior)
+    general = CG() if want == MEANS else direct(prior)
+    if prior.cov is not None:
+        return RankUpdate(), general
+    return LowRank(lookup=True) if _may_look_up(prior, want) else None, general
 
 
 def direct(prior: Prior, quick_to_compile: bool = False) -> Solver:
@@ -82,26 +84,31 @@ def _may_look_up(prior: Prior, want: Want) -> bool:
     return want != MEANS and features >= 8 and LOOKUP_COUNTS * classes * (rank + features) ** 2 < MAX_SHARED
 
 
-def _specialised(prior: Prior, counts: Float[np.ndarray, "P C"], want: Want) -> Iterator[Solver]:
-    (classes, features), some = prior.mean.shape, sample(counts)
-    changed = np.quantile((some != RankUpdate().reference(some)).sum(1), 0.6, method="higher")
-    if prior.cov is None:
-        if changed == 0 and want.variances and prior.mean.size < min(len(counts), MAX_SHARED**0.5):
-            yield RankUpdate()
-        if _may_look_up(prior, want) and np.mean(LowRank(lookup=True).takes(some, None)) > 0.5:
-            yield LowRank(lookup=True)
-        return
+def _for_factors(prior: Prior, counts: Float[np.ndarray, "P C"], want: Want) -> Iterator[Solver]:
+    some = sample(counts)
+    if want.variances and prior.mean.size < min(len(counts), MAX_SHARED**0.5) and _changed(some) == 0:
+        yield RankUpdate()
+    if _may_look_up(prior, want) and np.mean(LowRank(lookup=True).takes(some, None)) > 0.5:
+        yield LowRank(lookup=True)
 
+
+def _for_dense(prior: Prior, counts: Float[np.ndarray, "P C"], want: Want) -> Iterator[Solver]:
+    """Sizes come in coarse steps, so that like batches share their programs."""
+    classes, some = len(prior.mean), sample(counts)
+    changed, heard = _changed(some), np.count_nonzero(some if want == MEANS else counts, axis=1)
     if len(counts) > 1 and changed == 0:
         yield RankUpdate()
     # An update factorises the changed classes at a far lower rate than the other solvers run at.
-    elif len(counts) > 8 and changed <= classes / (8 if want == MEANS else 4):
-        yield RankUpdate(1 << int(changed - 1).bit_length())
-    heard = np.count_nonzero(some if want == MEANS else counts, axis=1)
+    elif len(counts) > 8 and changed <= heard.mean() / (8 if want == MEANS else 4):
+        yield RankUpdate(1 << (changed - 1).bit_length())
     if want == MEANS and heard.mean() > classes / 6:
         if heard.mean() < classes / 2:
             yield CG(sparse=True)
-    elif classes * features > 32:
-        # One size for most speakers and one for nearly all, in tenths of the classes, so that like batches share them.
-        tenths = np.ceil(10 * (heard.mean() + np.array([0.5, 5]) * heard.std()) / classes).clip(min=1)
-        yield from (Cholesky(int(np.ceil(tenth * classes / 10))) for tenth in np.unique(tenths) if tenth < 9)
+    elif prior.mean.size > 32:
+        eighths = max(np.ceil(8 * (heard.mean() + heard.std() / 3) / classes), 1)  # room for most speakers
+        yield from (Cholesky(int(np.ceil(size * classes / 8))) for size in (eighths, 2 * eighths) if size < 7)
+
+
+def _changed(counts: Float[np.ndarray, "P C"]) -> int:
+    """In how many classes, at most, the greater part of these speakers differ from their common pattern."""
+    return int(np.quantile((counts != RankUpdate().reference(counts)).sum(1), 0.6, method="higher"))

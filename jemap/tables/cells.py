@@ -174,14 +174,10 @@ class Cells:
         counts, sums = np.zeros(len(rows) * self.classes), np.zeros((len(rows) * self.classes, width))
         cells, step = owners * self.classes + labels, 1 + _MERGED_BYTES // (8 * self.width)
         for start in range(0, len(slots), step):
-            totals, places = (
-                self.totals.take(slots[start : start + step], axis=0),
-                cells[start : start + step],
-            )
-            counts[places], sums[places] = (
-                totals[:, 0],
-                totals[:, 1:] if projection is None else totals[:, 1:] @ projection,
-            )
+            piece = slice(start, start + step)
+            totals = self.totals.take(slots[piece], axis=0)
+            counts[cells[piece]] = totals[:, 0]
+            sums[cells[piece]] = totals[:, 1:] if projection is None else totals[:, 1:] @ projection
         return Stats(counts.reshape(-1, self.classes), sums.reshape(-1, self.classes, width))
 
     def merge(

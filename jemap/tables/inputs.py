@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Float
 
+from jemap.core.checks import as_floats
 from jemap.errors import JemapError
 from jemap.tables import arrow
 from jemap.tables.names import Ids
@@ -24,7 +25,7 @@ def as_tokens(x: Any, labels: Any, speakers: Any, weights: Any, features: Featur
     matrix, _ = as_matrix(x, features)
     size = len(matrix)
     if weights is not None:
-        weights = as_floats(weights, "weights")
+        weights = as_floats("weights", weights)
         weights = np.full(size, weights) if weights.ndim == 0 else weights
     return Tokens(matrix, _as_labels(labels, size, classes), as_ids(speakers, "speakers", size), weights)
 
@@ -94,7 +95,7 @@ def as_matrix(x: Any, features: Features = None) -> tuple[Float[np.ndarray, "N D
         matrix, found = _stack({name: x})
         return matrix, found if name_of(x) else None
     if names is None or not all(isinstance(name, str) for name in names):
-        matrix = x if isinstance(x, np.ndarray) and x.dtype == np.float32 else as_floats(x, "features")
+        matrix = x if type(x) is np.ndarray and x.dtype == np.float32 else as_floats("features", x)
         if matrix.ndim != 2:
             hint = "; use x[:, None] for one feature, or [x] for one token" if matrix.ndim == 1 else ""
             raise JemapError(f"x must be (tokens, features), not shape {matrix.shape}{hint}")
@@ -126,15 +127,6 @@ def name_of(series: Any) -> str | None:
     return name if name and isinstance(name, str) else None
 
 
-def as_floats(values: Any, what: str) -> np.ndarray:
-    try:
-        if np.iscomplexobj(values) or np.ma.is_masked(values):
-            raise TypeError("some are complex or masked")
-        return np.asarray(values, np.float64)
-    except (TypeError, ValueError) as error:
-        raise JemapError(f"{what} must be real numbers, in rows of equal length: {error}") from error
-
-
 def as_ids(values: Any, what: str, size: int = 1) -> Ids:
     """Labels or speaker ids, null where missing. A single one is repeated `size` times."""
     if values is None or isinstance(values, str | bytes | int | float | np.generic):
@@ -158,10 +150,10 @@ def _as_labels(labels: Any, size: int, classes: Any) -> Ids | Soft | None:
     if len(classes) != 1:  # with one class, a single column may be its probability
         labels = _flat(labels, unless=classes)
     if (names := column_names(labels)) is not None:
-        return Soft(np.column_stack([as_floats(labels[name], "probabilities") for name in names]), names)
+        return Soft(np.column_stack([as_floats("probabilities", labels[name]) for name in names]), names)
     nested = isinstance(labels, list | tuple) and labels and np.ndim(labels[0]) == 1
     if nested or getattr(labels, "ndim", 1) == 2:
-        return Soft(labels if hasattr(labels, "tocsr") else as_floats(labels, "probabilities"), classes)
+        return Soft(labels if hasattr(labels, "tocsr") else as_floats("probabilities", labels), classes)
     return as_ids(labels, "labels", size)
 
 
