@@ -54,7 +54,7 @@ class Job:
 
     def fresh(self):
         """Profiles that remember no posterior."""
-        return jemap.Profiles(self.model, self.profiles.stats)
+        return jemap.Profiles(self.model, self.profiles.cells)
 
     @cached_property
     def frame(self):

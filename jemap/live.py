@@ -5,6 +5,8 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Float
 
+from jemap.adaptation.enrolment import require_summable
+from jemap.adaptation.saving import Origins
 from jemap.core.checks import as_floats
 from jemap.core.kalman import Belief, gains, initial_belief
 from jemap.core.posterior import Posterior
@@ -20,6 +22,7 @@ class Holder(Protocol):
     """What the loop needs of profiles."""
 
     cells: Cells
+    origins: Origins
 
     @property
     def model(self) -> Population: ...
@@ -39,23 +42,27 @@ class Live:
         self._indices = {label: index for index, label in enumerate(self._classes)}
         self._row = -1
         self._slots: dict[int, int] = {}
-        self._catch_up()
+        self._lock = profiles.cells.lock
+        with self._lock:
+            self._catch_up()
 
     @property
     def means(self) -> Float[np.ndarray, "C D"]:
-        return self._current().means.copy()
+        with self._lock:
+            return self._current().means.copy()
 
     @property
     def variances(self) -> Float[np.ndarray, "C D D"]:
-        return self._current().variances.copy()
+        with self._lock:
+            return self._current().variances.copy()
 
     def predict_proba(self, token: Any) -> Float[np.ndarray, " C"]:
-        model, belief = self.profiles.model, self._current()
-        x = model.project(self._rescale(token))
-        rule = model.classifier.rule
-        predictive = rule.predictive(
-            self._counts, Posterior(belief.means, belief.variances if rule.exact else None)
-        )
+        model = self.profiles.model
+        x, rule = model.project(self._rescale(token)), model.classifier.rule
+        with self._lock:
+            belief = self._current()
+            variances = belief.variances if rule.exact else None
+            predictive = rule.predictive(self._counts, Posterior(belief.means, variances))
         found = probabilities(scores(rule, predictive, x).log_density, model.class_probs)[0]
         require_scored(found)
         return found
@@ -71,11 +78,17 @@ class Live:
 
     def observe(self, token: Any, label: str | int, weight: float = 1.0) -> None:
         """Learn from a token."""
-        index, total = self._index(label), self._rescale(token)[0]
+        index, total = self._index(label), self._rescale(token, to_sum=True)[0]
         if np.ndim(weight):
             raise JemapError("a live loop takes one weight a token")
-        require_weights(as_floats("the weight", weight), "the weight")
-        total, cells, model = weight * total, self.profiles.cells, self.profiles.model
+        require_weights(given := as_floats("the weight", weight), "the weight")
+        require_summable(given)
+        with self._lock:
+            self._hear(index, weight, weight * total)
+
+    def _hear(self, index: int, weight: float, total: Float[np.ndarray, " D_in"]) -> None:
+        cells, model = self.profiles.cells, self.profiles.model
+        self.profiles.origins.settled(cells)
         self._belief = self._current().hear(model.prior.noise, index, weight, model.project(total))
         self._counts[index] += weight
         if self._row < 0:
@@ -93,7 +106,8 @@ class Live:
 
     def ask(self) -> Any:
         """The class of which one more token would most reduce the uncertainty of all the means."""
-        return self._classes[gains(self._current(), self.profiles.model.prior.noise).argmax()]
+        with self._lock:
+            return self._classes[gains(self._current(), self.profiles.model.prior.noise).argmax()]
 
     def __repr__(self) -> str:
         return f"Live(speaker {self.speaker!r}, {self.profiles.model!r})"
@@ -138,5 +152,7 @@ class Live:
             raise JemapError(f"a live loop takes one token at a time, not {len(matrix)}")
         return matrix
 
-    def _rescale(self, token: Any) -> Float[np.ndarray, "1 D_in"]:
-        return self.profiles.model.rescale(self._matrix(token).astype(np.float64), lambda _: "the token")
+    def _rescale(self, token: Any, to_sum: bool = False) -> Float[np.ndarray, "1 D_in"]:
+        return self.profiles.model.rescale(
+            self._matrix(token).astype(np.float64), lambda _: "the token", to_sum
+        )

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jemap.io import store
+from jemap.adaptation.saving import Origin
+from jemap.distributed import PROCESS, current
+from jemap.io import outputs, store
 from jemap.population import Population
 from jemap.profiles import Profiles
 from jemap.tables.inputs import check, describe, hard_labels
@@ -45,10 +47,17 @@ class Model(Population):
         return learn.log_likelihood(self.prior, batch)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        store.save(path, self.record, None)
+        """Store it, in place of nothing or of another model."""
+        with outputs.writing(path, outputs.MODEL) as file:
+            store.write(file, self.record, None)
 
 
 def load(path: str | os.PathLike[str], speakers: Any = None) -> Any:
     """The `Model` or the `Profiles` in a file. Given `speakers`, only those are read, if they are there."""
-    record, cells = store.load(path, speakers)
-    return Model(*record) if cells is None else Profiles(Model(*record), cells)
+    path = current().own(path) if PROCESS in os.fspath(path) else path
+    record, cells, identity = store.load(path, speakers)
+    if cells is None:
+        return Model(*record)
+    profiles = Profiles(Model(*record), cells)
+    profiles.origins.note(path, Origin(identity if speakers is None else None, profiles.model))
+    return profiles

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jemap.core.checks import as_floats
-from jemap.core.prior import Prior, frozen
+from jemap.core.prior import Prior, Whitened, frozen, whitened
 from jemap.core.scoring import Classifier, Exact, Table
 from jemap.costs import class_probabilities
 from jemap.errors import JemapError
@@ -18,9 +18,10 @@ from jemap.report import Report
 from jemap.tables import arrow
 from jemap.tables.inputs import as_ids, as_matrix, as_tokens, listed
 from jemap.tables.names import Ids, Names, as_numpy
-from jemap.tables.scales import rescale, scale_named
+from jemap.tables.scales import LARGEST, rescale, scale_named
 from jemap.tables.tokens import Columns, Tokens
 
+FARTHEST = 1e6  # standard deviations, at which a token costs a sum six of its sixteen digits
 _NO_COLUMNS = Columns()
 
 
@@ -83,6 +84,20 @@ class Population:
         return self._table or "exact"
 
     @cached_property
+    def whitened(self) -> Whitened:
+        return whitened(self.prior)
+
+    @cached_property
+    def reach(self) -> Float[np.ndarray, " D_in"]:
+        """How large each feature may be in a sum, which must keep the digits of the ordinary tokens beside it."""
+        if self.scale:  # both scales are bounded
+            return np.full(self.width, LARGEST)
+        spread = np.sqrt(np.linalg.diagonal(self.prior.noise + self.prior.blocks).max(0))
+        leverage = 1 / spread if self.projection is None else (np.abs(self.projection) / spread).max(1)
+        deviations = FARTHEST + 100 * (np.abs(self.prior.mean) / spread).max()
+        return deviations / np.maximum(leverage, deviations / LARGEST)
+
+    @cached_property
     def features(self) -> tuple[str, ...]:
         """The names of the features that come in: x0, x1, ... if they came without."""
         return self.columns.features or numbered_features(self.width)
@@ -112,14 +127,17 @@ class Population:
         return points if self.projected else self._inverse(points)
 
     def rescale(
-        self, x: Float[np.ndarray, "N D_in"], where: Callable[[int], str] = "row {}".format
+        self,
+        x: Float[np.ndarray, "N D_in"],
+        where: Callable[[int], str] = "row {}".format,
+        to_sum: bool = False,
     ) -> Float[np.ndarray, "N D_in"]:
         """Checked tokens on the model's scale, which is how profiles sum them."""
         if x.shape[1] != self.width:
             raise JemapError(
                 f"the tokens have {x.shape[1]} features, and the model {self.width}: {listed(self.features)}"
             )
-        return rescale(x, self.scale, self.features, where)
+        return rescale(x, self.scale, self.features, where, self.reach if to_sum else None)
 
     def project(self, rescaled: Float[np.ndarray, "*shape D_in"]) -> Float[np.ndarray, "*shape D"]:
         rescaled = np.asarray(rescaled, np.float64)
@@ -156,6 +174,23 @@ class Population:
 
 def numbered_features(width: int) -> tuple[str, ...]:
     return tuple(f"x{index}" for index in range(width))
+
+
+def correspondence(old: Population, new: Population) -> tuple[np.ndarray, np.ndarray]:
+    """Where each of the old classes is among the new, and each of the new features among the old."""
+    if old.scale != new.scale:
+        raise JemapError(f"the scales differ: {old.scale or 'none'} and {new.scale or 'none'}")
+    features = np.arange(old.width)
+    ours, theirs = ([name.casefold() for name in model.features] for model in (old, new))
+    by_name = old.columns.features and new.columns.features and ours != theirs
+    if old.width != new.width or (by_name and not len(set(ours)) == len({*ours} & {*theirs}) == old.width):
+        raise JemapError(f"the features differ: {listed(old.features)} and {listed(new.features)}")
+    if by_name:
+        features[np.argsort(theirs)] = np.argsort(ours)
+    relabel = new.class_names.find(old.labels)
+    if (relabel < 0).any():
+        raise JemapError(f"the classes differ: only one side has {listed(old.classes[relabel < 0].tolist())}")
+    return relabel, features
 
 
 def _on_host(prior: Prior) -> Prior:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
 
-from jemap.adaptation import classification, enrolment, export, routing
+from jemap.adaptation import classification, enrolment, export, routing, saving
 from jemap.adaptation.classification import Verdicts
 from jemap.core.decision import Costs
 from jemap.core.posterior import Posterior
@@ -19,54 +21,76 @@ from jemap.costs import costs_of, named
 from jemap.distributed import current
 from jemap.errors import JemapError
 from jemap.groups import Rows
-from jemap.io import store
+from jemap.jobs import host
 from jemap.live import Live
-from jemap.population import Population
+from jemap.population import Population, correspondence
 from jemap.tables import arrow
 from jemap.tables.cells import WHOLE, Cells
-from jemap.tables.inputs import as_ids, listed
+from jemap.tables.inputs import as_ids, private
 from jemap.tables.names import as_numpy
 from jemap.tables.tokens import Soft, Tokens
 
 ModelType = TypeVar("ModelType", bound=Population)
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Method = Callable[Concatenate[Any, Arguments], Result]
 _POSTERIOR_NUMBERS = 1 << 24  # in the means or variances that are solved for at once
+
+
+def _locked(method: Method[Arguments, Result]) -> Method[Arguments, Result]:
+    @wraps(method)
+    def locked(self: Profiles, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with self.cells.lock:
+            return method(self, *arguments, **options)
+
+    return locked
 
 
 class Profiles(Generic[ModelType]):
     """Speakers adapted to, in order of first appearance. A call that raises changes nothing.
 
+    Threads may share them: each call sees and leaves them whole.
+
     Wherever a speaker goes with each token, one id may stand for all. An unknown speaker gets the prior.
     Under `jax.distributed` all the processes update together, and each then holds its part of the speakers.
     """
 
-    def __init__(self, model: ModelType, cells: Cells | None = None) -> None:
-        self.model = model
+    def __init__(
+        self, model: ModelType, cells: Cells | None = None, origins: saving.Origins | None = None
+    ) -> None:
+        self.model, self.origins = model, saving.Origins(origins or {})
         self.cells = cells or Cells(len(model.classes), model.width)
         self._latest: tuple[tuple[Cells, int], Posterior] | None = None
 
+    @_locked
     def __len__(self) -> int:
         return len(self.cells.rows)
 
+    @_locked
     def __contains__(self, speaker: str | int) -> bool:
         return bool(self.cells.find(as_ids(speaker, "speakers"))[0] >= 0)
 
     def __repr__(self) -> str:
         return f"Profiles({len(self):,} speakers, {self.model!r})"
 
-    def __reduce__(self) -> tuple[type, tuple[ModelType, Cells]]:
+    def __reduce__(self) -> tuple[type, tuple]:
         """A copy holds no spare room, and nothing of deleted speakers."""
-        return Profiles, (self.model, self.with_model(self.model).cells)
+        copy = self.with_model(self.model)
+        return Profiles, (copy.model, copy.cells, copy.origins)
 
     @property
+    @_locked
     def speakers(self) -> np.ndarray:
         return as_numpy(self.cells.names.take(self.cells.rows))
 
     @property
+    @_locked
     def tokens(self) -> float:
         """The sum of all the counts."""
         return float(self.cells.used[:, 0].sum())
 
     @property
+    @_locked
     def counts(self) -> Float[np.ndarray, "P C"]:
         return self.cells.counts(self.cells.rows)
 
@@ -80,20 +104,21 @@ class Profiles(Generic[ModelType]):
         """R_k: how uncertain those means are."""
         return self._everyone(variances=True).variances  # type: ignore[return-value]
 
+    @_locked
     def posterior(self, speakers: Any = None, variances: bool = True) -> Posterior:
         """The means and variances of some speakers, or of all."""
         if speakers is not None:
             rows, places = np.unique(self.cells.find(as_ids(speakers, "speakers")), return_inverse=True)
-            means, spreads = self._solve(rows, variances)[1]
+            means, spreads = self._solve(rows, variances)[2]
             return Posterior(means[places], None if spreads is None else spreads[places])
         chunks = self._chunked(variances)
         if len(chunks) == 1:
-            return self._solve(chunks[0], variances)[1]
+            return self._solve(chunks[0], variances)[2]
         shape = len(self), *self.model.prior.noise.shape
         _require_memory(8 * math.prod(shape if variances else shape[:3]))
         whole, start = Posterior(np.empty(shape[:3]), np.empty(shape) if variances else None), 0
         for rows in chunks:
-            for array, part in zip(whole, self._solve(rows, variances)[1], strict=True):
+            for array, part in zip(whole, self._solve(rows, variances)[2], strict=True):
                 if array is not None:
                     array[start : start + len(rows)] = part
             start += len(rows)
@@ -102,16 +127,16 @@ class Profiles(Generic[ModelType]):
     def chunks(self, variances: bool = False) -> Iterator[tuple[pa.Array, Posterior]]:
         """All the speakers' ids and posteriors, as many at a time as fit easily in memory."""
         for rows in self._chunked(variances):
-            yield self.cells.names.take(rows), self._solve(rows, variances)[1]
+            yield self._solve(rows, variances)[::2]
 
     def export(self) -> pa.RecordBatchReader:
         """A stream of rows: speaker, label, count, and each mean and its 90% interval, in input units."""
 
         def batches() -> Iterator[pa.RecordBatch]:
             for rows in self._chunked(variances=True):
-                counts, (means, variances) = self._solve(rows, variances=True)
+                speakers, counts, (means, variances) = self._solve(rows, variances=True)
                 assert variances is not None
-                yield export.rows(self.model, self.cells.names.take(rows), counts, means, variances)
+                yield export.rows(self.model, speakers, counts, means, variances)
 
         return pa.RecordBatchReader.from_batches(export.schema(self.model, self.cells.names.type), batches())
 
@@ -167,62 +192,63 @@ class Profiles(Generic[ModelType]):
         all; or it is class probabilities, as a (tokens, C) matrix or a frame with a column a class.
         """
         # Lazily, so that bad input on one process is raised where the others hear of it.
-        self.enrol(map(self.model.tokens, [x], [labels], [speakers], [weights]))
+        self._enrol(map(self.model.tokens, [x], [labels], [speakers], [weights]))
 
     def enrol(self, batches: Iterable[Tokens]) -> None:
         """`update` from a stream that may be larger than memory."""
-        team, cells, shares = current(), self.cells, enrolment.shares_of(self.model, batches)
-        with team.together():
-            if team.size > 1:
-                cells, shares = routing.own_part(cells, team), routing.routed(self.model, shares, team)
-            new = enrolment.reduce(self.model, shares, cells)
-        if team.size == 1:
-            _require_held(cells, new)
-        if len(cells.names):
-            cells.merge(new)
-        else:
-            new.part, cells = cells.part, new
-        self.cells = cells
+        self._enrol(map(private, batches))
 
     def remove(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None:
         """Take tokens back. They need labels or probabilities, and their weights after any decay."""
-        shares = enrolment.shares_of(
-            self.model, [self.model.tokens(x, labels, speakers, weights)], need_labels=True
+        tokens = self.model.tokens(x, labels, speakers, weights)
+        taken = enrolment.reduce(
+            self.model, enrolment.shares_of(self.model, [tokens], need_labels=True), self.cells
         )
-        enrolment.subtract(self.model, self.cells, enrolment.reduce(self.model, shares, self.cells))
+        with self._changing():
+            enrolment.subtract(self.model, self.cells, taken)
 
     def decay(self, factor: float) -> None:
         """Multiply the weight of every token so far by `factor`."""
         if not 0 <= factor <= 1:
             raise JemapError(f"the decay factor must be between 0 and 1, not {factor}")
-        self.cells.scale(factor)
+        with self._changing():
+            self.cells.scale(factor)
 
     def delete(self, speakers: Any) -> None:
         """Forget speakers, so that nothing of them is in the next saved file."""
-        self.cells.delete(self.cells.require(as_ids(speakers, "speakers")))
+        with self._changing():
+            self.cells.delete(self.cells.require(as_ids(speakers, "speakers")))
 
     def merge(self, other: Profiles) -> None:
         """Add another's evidence. The two must agree on classes, features and scale; this model stays."""
         if not isinstance(other, Profiles):
             raise JemapError(f"profiles merge with only other profiles, not with a {type(other).__name__}")
-        relabel, features = _correspondence(other.model, self.model)
+        relabel, features = correspondence(other.model, self.model)
         if len(other.model.classes) != len(self.model.classes):
-            _correspondence(self.model, other.model)
+            correspondence(self.model, other.model)
         if other.cells.part not in (WHOLE, self.cells.part):
             raise JemapError(
                 "those profiles are shared out among processes, and these are not: merge into those"
             )
-        _require_held(self.cells, other.cells)
-        self.cells.merge(other.cells, relabel, features)
+        with ExitStack() as both:
+            for profiles in sorted((self, other), key=id):  # in one order, whichever is merged into which
+                both.enter_context(profiles._changing())
+            _require_held(self.cells, other.cells)
+            self.cells.merge(other.cells, relabel, features)
+            self.origins = saving.Origins(other.origins | self.origins)
 
+    @_locked
     def with_model(self, model: ModelType) -> Profiles[ModelType]:
         """A copy under another model, such as a refit, with these classes, features and scale."""
         if not isinstance(model, Population):
             raise JemapError(f"with_model needs a Model, not a {type(model).__name__}")
-        moved = Profiles(model, Cells(len(model.classes), model.width, self.cells.part))
-        moved.cells.merge(self.cells, *_correspondence(self.model, model))
+        moved = Profiles(
+            model, Cells(len(model.classes), model.width, self.cells.part), self.origins.settled(self.cells)
+        )
+        moved.cells.merge(self.cells, *correspondence(self.model, model))
         return moved
 
+    @_locked
     def set_class_probs(self, class_probs: Any) -> None:
         """Decide from now on with other class probabilities; see `Model.with_class_probs`."""
         self.model = self.model.with_class_probs(class_probs)
@@ -231,25 +257,59 @@ class Profiles(Generic[ModelType]):
         """One speaker, known or new, to score and learn from token by token."""
         return Live(self, speaker)
 
+    @_locked
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Under `jax.distributed`, all the processes save together: one file, or each its `{process}`."""
-        store.save(path, self.model.record, self.cells)
+        """Store them, keeping any speakers of the file that they were not loaded with, and others' changes to it.
+
+        Under `jax.distributed`, all the processes save together: one file, or each its `{process}`.
+        """
+        saving.save(path, self.model, self.cells, self.origins)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self.cells.lock:
+            self.origins.settled(self.cells)
+            yield
+
+    def _enrol(self, batches: Iterable[Tokens]) -> None:
+        team, cells, shares = current(), self.cells, enrolment.shares_of(self.model, batches)
+        with team.together():
+            if team.size > 1:
+                cells, shares = routing.own_part(cells, team), routing.routed(self.model, shares, team)
+            new = enrolment.reduce(self.model, shares, cells)
+        with self._changing():
+            if team.size == 1:
+                _require_held(cells := self.cells, new)
+            if len(cells.names):
+                cells.merge(new)
+            else:
+                new.part, new.files, cells = cells.part, cells.files, new
+            cells.lock, self.cells = self.cells.lock, cells
 
     def _classify(self, x: Any, speakers: Any, costs: Costs, probabilities: bool = False) -> Verdicts:
         tokens = self.model.tokens(x, None, speakers)
         return classification.classify(self.model, self.cells, tokens, costs, probabilities)
 
-    def _solve(self, rows: Rows, variances: bool) -> tuple[Float[np.ndarray, "P C"], Posterior]:
+    @_locked
+    def _solve(self, rows: Rows, variances: bool) -> tuple[pa.Array, Float[np.ndarray, "P C"], Posterior]:
+        """The ids of those who have a profile, and everyone's counts and posteriors."""
+        model, ids = self.model, self.cells.names.take(rows[rows >= 0])
+        stats = self.cells.stats(rows, model.projection)
+        if host.is_small(model.prior, len(rows), 0, variances) and host.is_precise(
+            model.whitened, stats.counts
+        ):
+            return ids, stats.counts, host.solve(model.whitened, stats, variances)
         from jemap.arrays import adapt  # which imports JAX
 
-        counts, sums = self.cells.stats(rows, self.model.projection)
-        return counts, adapt(self.model.prior, counts, sums, variances=variances)
+        return ids, stats.counts, adapt(model.prior, *stats, variances=variances)
 
+    @_locked
     def _chunked(self, variances: bool) -> list[Rows]:
         size = (self.model.prior.noise if variances else self.model.prior.mean).size
         rows, step = self.cells.rows, max(1, _POSTERIOR_NUMBERS // size)
         return [rows[start : start + step] for start in range(0, len(rows), step)]
 
+    @_locked
     def _everyone(self, variances: bool) -> Posterior:
         """Remembered until the profiles change, so that `profiles.means[i]` in a loop solves once."""
         state = self.cells, self.cells.clock
@@ -272,20 +332,3 @@ def _require_memory(size: int) -> None:
             f"the result for all speakers takes {size / 1e9:,.0f} GB, which is more than this machine's "
             "memory: use posterior(some_speakers), chunks() or export()"
         )
-
-
-def _correspondence(old: Population, new: Population) -> tuple[np.ndarray, np.ndarray]:
-    """Where each of the old classes is among the new, and each of the new features among the old."""
-    if old.scale != new.scale:
-        raise JemapError(f"the scales differ: {old.scale or 'none'} and {new.scale or 'none'}")
-    features = np.arange(old.width)
-    ours, theirs = ([name.casefold() for name in model.features] for model in (old, new))
-    by_name = old.columns.features and new.columns.features and ours != theirs
-    if old.width != new.width or (by_name and not len(set(ours)) == len({*ours} & {*theirs}) == old.width):
-        raise JemapError(f"the features differ: {listed(old.features)} and {listed(new.features)}")
-    if by_name:
-        features[np.argsort(theirs)] = np.argsort(ours)
-    relabel = new.class_names.find(old.labels)
-    if (relabel < 0).any():
-        raise JemapError(f"the classes differ: only one side has {listed(old.classes[relabel < 0].tolist())}")
-    return relabel, features

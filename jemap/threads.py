@@ -1,4 +1,4 @@
-"""Overlapping the making of batches with their use."""
+"""Overlapping the making of batches with their use, and knowing when a fork has left threads behind."""
 
 import os
 from collections import deque
@@ -7,10 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
+from jemap.errors import JemapError
+
 T = TypeVar("T")
 U = TypeVar("U")
 
 _WORTH_A_THREAD = 1 << 18
+_DEVICE_OWNER: list[int] = []  # the process in which JAX started its threads
 
 
 def ahead(items: Iterable[T]) -> Iterator[T]:
@@ -49,6 +52,20 @@ def _result(future: Future[T]) -> T:
     while not wait([future], timeout=0.1).done:
         pass
     return future.result()
+
+
+def is_forked() -> bool:
+    """Whether this process was forked from one that had run JAX, and so would wait for ever on its threads."""
+    return _DEVICE_OWNER not in ([], [os.getpid()])
+
+
+def claim_device() -> None:
+    if is_forked():
+        raise JemapError(
+            "this job needs JAX, which cannot run in a process that was forked after it started. Start workers with "
+            'multiprocessing.get_context("spawn"), or fork them before the first fit or batch'
+        )
+    _DEVICE_OWNER[:] = [os.getpid()]
 
 
 def cores() -> int:

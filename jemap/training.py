@@ -16,16 +16,14 @@ from jemap.distributed import Team, current
 from jemap.errors import JemapError
 from jemap.model import Model
 from jemap.population import numbered_features
+from jemap.tables.frames import as_corpus
 from jemap.tables.inputs import (
-    as_matrix,
-    as_tokens,
     check,
     describe,
     hard_labels,
     listed,
     name_of,
-    refuse_column_names,
-    without_ids,
+    private,
 )
 from jemap.tables.names import Names, common_type, holders, spelled
 from jemap.tables.scales import rescale, scale_named
@@ -50,8 +48,8 @@ def fit(
     """Learn from labelled tokens of many speakers how speakers differ.
 
     Args:
-        x: (tokens, features), as an array, a list of rows, or a frame of features (and perhaps of
-            `labels` and `speakers`).
+        x: (tokens, features), as an array, a list of rows, or a frame of features. Of a frame that
+            holds `labels` or `speakers` too, columns that plainly are no measurements are passed over.
         labels, speakers: a string or an integer for each token.
         hyperprior: how many speakers' worth of pull S0 gets towards its structured centre. "auto"
             chooses on held-out speakers, and None is plain maximum likelihood.
@@ -64,13 +62,11 @@ def fit(
     Under `jax.distributed`, each process gives its share of the tokens, and all get the same model.
     """
     with current().together():
-        refuse_column_names(x, labels, speakers)
-        matrix, features = as_matrix(without_ids(x, labels, speakers))
-        tokens = as_tokens(matrix, labels, speakers, None, None, ())
+        tokens, features, notes = as_corpus(x, labels, speakers)
     speaker = name_of(speakers)
     columns = Columns(features, (speaker,) if speaker else (), name_of(labels))
     options = {"hyperprior": hyperprior, "noise": noise, "structure": structure, "progress": progress}
-    return fit_batches(lambda: [tokens], columns, class_probs=class_probs, scale=scale, **options)
+    return _fit([tokens], columns, class_probs, scale, options, notes)
 
 
 def fit_batches(
@@ -82,15 +78,31 @@ def fit_batches(
     **options: Any,
 ) -> Model:
     """`fit` from a stream, which is read once. What does not fit in memory waits in a temporary file."""
+
+    def stream() -> Iterator[
+        Tokens
+    ]:  # so that a failure to open the source is raised where the team hears of it
+        yield from map(private, source())
+
+    return _fit(stream(), columns, class_probs, scale, options)
+
+
+def _fit(
+    stream: Iterable[Tokens],
+    columns: Columns,
+    class_probs: Any,
+    scale: str | None,
+    options: dict[str, Any],
+    notes: tuple[str, ...] = (),
+) -> Model:
     team, classes, speakers, kept = current(), Names(), Names(), []
     features: tuple[str, ...] = ()
     with team.together(), closing(Shelf()) as shelf:
         scale_named(scale)
         settings = learn.Settings(**options)
         # In step, so that a process that meets bad input stops the others at once.
-        for tokens in filter(
-            None, team.in_step(source(), f"fitting with {settings}, {scale}, {class_probs}")
-        ):
+        purpose = f"fitting with {settings}, {scale}, {class_probs}"
+        for tokens in filter(None, team.in_step(stream, purpose)):
             check(tokens)
             if len(tokens.x):
                 features = columns.features or numbered_features(tokens.x.shape[1])
@@ -112,7 +124,8 @@ def fit_batches(
     class_probs = found.frequencies if class_probs is None else class_probs
     tabulated = not settings.plain and len(LEVELS) * found.prior.noise.size <= MAX_TABLE_NUMBERS
     scoring = "table" if tabulated else "exact"
-    return Model(found.prior, names, class_probs, columns, scale, found.projection, found.report, scoring)
+    report = found.report._replace(notes=notes + found.report.notes)
+    return Model(found.prior, names, class_probs, columns, scale, found.projection, report, scoring)
 
 
 def _agreed(columns: Columns, features: tuple[str, ...], team: Team) -> tuple[Columns, int]:

@@ -160,3 +160,13 @@ def test_all_different_labels_are_refused(size):
     rows = [[f"s{n % 20}", f"t{n}", n % 7, n % 11] for n in range(size)]
     assert "label" in refused("fit", write(Path("t.csv"), rows), "-o", "m.jemap").splitlines()[-1]
     assert not Path("m.jemap").exists()
+
+
+@pytest.mark.parametrize("units", [[1e-90, 1e-90], [1e-130, 1e90]])
+def test_features_in_tiny_or_huge_units(units):
+    speakers, labels, *features = zip(*corpus(), strict=True)
+    found = [
+        jemap.fit(x, labels, speakers).adapt(x, labels, speakers).predict_proba(x, speakers)
+        for x in (np.transpose(features), np.transpose(features) * units)
+    ]
+    np.testing.assert_allclose(*found, atol=1e-6)

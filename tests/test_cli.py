@@ -161,7 +161,7 @@ def test_the_example_configs_work(config):
     [
         ("fit t.csv -o t.csv", "t.csv is an input"),
         ("fit t.csv -o p.jemap", "holds profiles"),
-        ("fit t.csv -o bad.csv", "holds something else"),
+        ("fit t.csv -o bad.csv", "holds tokens"),
         ("fit t.csv -o nowhere/m.jemap", "no such folder"),
         ("fit absent.csv -o m.jemap", "absent.csv does not exist"),
         ("fit t.csv --hyperprior lots -o m.jemap", "--hyperprior must be"),
@@ -169,7 +169,7 @@ def test_the_example_configs_work(config):
         ("fit t.csv --config t.csv -o m.jemap", "cannot read t.csv"),
         ("fit bad.csv --features u,v -o m.jemap", "bad.csv, row 3, column 'v': '2O' is not a number"),
         ("adapt m.jemap t.csv -o m.jemap", "holds a model"),
-        ("adapt m.jemap t.csv -o t.csv", "holds something else"),
+        ("adapt m.jemap t.csv -o t.csv", "holds tokens"),
         ("adapt p.jemap t.csv bad.csv -o p.jemap", "bad.csv, row 3"),
         ("adapt p.jemap unknown.csv -o p.jemap", "does not know the label '[red]z'"),
         ("adapt p.jemap t.csv --weight -1 -o p.jemap", "--weight must be"),
@@ -236,7 +236,7 @@ def test_a_full_disk_leaves_the_old_file():
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limit[1]))
     try:
         messages = [
-            refused("adapt", "p.jemap", "t.csv", "-o", "p.jemap"),
+            refused("adapt", "p.jemap", "t.csv", "--weight", 2, "-o", "p.jemap"),
             refused("export", "p.jemap", "-o", "old.csv"),
         ]
         messages += [refused("export", "p.jemap", "-o", name) for name in ("new.parquet", "new.ark")]
@@ -280,9 +280,10 @@ def test_an_interruption_changes_nothing_even_while_input_is_awaited(sent, statu
 
 
 def test_commands_that_add_to_one_file_at_once_lose_nothing():
-    children = [process("adapt", "p.jemap", "t.csv", "-o", "p.jemap") for _ in range(3)]
+    parts = [write(Path(f"{part}.csv"), ROWS[part::3]) for part in range(3)]
+    children = [process("adapt", "p.jemap", part, "-o", "p.jemap") for part in parts]
     assert [finished(child)[0] for child in children] == [0] * 3
-    assert jemap.load("p.jemap").tokens == 4 * len(ROWS)
+    assert jemap.load("p.jemap").tokens == 2 * len(ROWS)
 
 
 def test_a_terminal_gets_a_progress_bar_and_names_stay_text():

@@ -1,11 +1,18 @@
+import uuid
 from contextlib import closing
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from corpus import model
 
 from jemap import JemapError
+from jemap.io.choosing import Selection
+from jemap.io.tables import Tables
 from jemap.tables import spill
+from jemap.tables.inputs import as_ids
 from jemap.tables.keys import KeyIndex
 from jemap.tables.names import Names
 
@@ -89,3 +96,67 @@ def test_regrouping_keeps_speakers_whole_and_restores_the_order(memory):
             np.testing.assert_array_equal(answer, x + owners[:, None])
     assert np.concatenate(seen).tolist() == list(range(40))
     assert (len(seen) == 1) == (memory == 1 << 20)
+
+
+LONG, KEY = 15550001234, uuid.UUID("12345678-9abc-4ef0-9234-56789abcdef0")
+
+
+def speakers_in(tmp_path, column, **selection):
+    """As a command reads them: from Parquet, or from text if they are given as its lines."""
+    if isinstance(column, str):
+        (path := tmp_path / "t.csv").write_text(
+            "f,label,speaker\n" + "".join(f"1,a,{one}\n" for one in column.split())
+        )
+    else:
+        pq.write_table(
+            pa.table({"speaker": column, "label": ["a"] * len(column), "f": [1.0] * len(column)}),
+            path := tmp_path / "t.pq",
+        )
+    return [
+        str(one)
+        for batch in Tables([path], Selection(**selection)).tokens()
+        for one in batch.speakers.to_pylist()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("value", "kinds"),
+    [
+        (LONG, [pa.int64(), pa.uint64(), pa.float64(), pa.decimal128(20, 0), pa.decimal128(20, 2)]),
+        (2**24 - 1, [pa.int32(), pa.float32()]),
+        (10**30 + 1, [pa.decimal128(38, 0)]),
+        (KEY, [pa.uuid(), pa.binary(16)]),
+        ("Zoë", [pa.binary(), pa.large_string()]),
+    ],
+)
+def test_an_id_is_the_same_in_every_type_that_can_hold_it(tmp_path, value, kinds):
+    columns = [pa.array([value.bytes if value == KEY else value, None], kind) for kind in kinds]
+    for column in columns:
+        assert speakers_in(tmp_path, column) == [str(value)]
+    lists = [[value, None], [value, np.nan], np.array([value, None]), pd.Series([value, None])]
+    for column in [
+        *columns,
+        *lists,
+        *(column.dictionary_encode() for column in columns if column.type != pa.uuid()),
+    ]:
+        assert Names(pa.array([str(value)])).find(as_ids(column, "speakers")).tolist() == [0, -1]
+    assert value in model().adapt([[1, 2, 3]], "e", str(value))
+
+
+@pytest.mark.parametrize("column", [np.array([1, 2.0**53]), np.float32([1, 2**24]), np.array([1, np.inf])])
+def test_an_id_that_may_have_lost_digits_is_refused(tmp_path, column):
+    with pytest.raises(JemapError, match=r"t.pq, row 2, column 'speaker': .* lost digits"):
+        speakers_in(tmp_path, column)
+    with pytest.raises(JemapError, match=r"speakers, row 1: .* lost digits"):
+        as_ids(column, "speakers")
+
+
+def test_ids_that_were_floats_before_they_were_text(tmp_path):
+    assert (
+        speakers_in(tmp_path, f"{LONG}.0 -7.0 0.0 007.0 1.10 v1.0 1e3")
+        == f"{LONG} -7 0 007.0 1.10 v1.0 1e3".split()
+    )
+    assert speakers_in(tmp_path, "7.0 8.0", known=(Names(pa.array(["7.0"])), None)) == ["7.0", "8"]
+    for rounded in ("1.23457E+15", "1.5550001234e+16", "9007199254740992.0"):
+        with pytest.raises(JemapError, match=r"row 3, column 'speaker': .* lost digits"):
+            speakers_in(tmp_path, f"1 {rounded}")

@@ -120,6 +120,19 @@ def test_utterances_without_labels_are_left_out_and_counted(data, options):
     assert archives.left_out == {"with no alignments": len(data.feats["u03"])}
 
 
+@pytest.mark.parametrize("moved", ["u00", "u20", "u38"])
+def test_a_broken_promise_of_sorted_keys_is_an_error(data, moved):
+    data.ali[moved] = data.ali.pop(moved)
+    write(native.Int32VectorWriter, "ark:ali.ark", data.ali)
+    with pytest.raises(JemapError, match=f"marked as sorted, but '{moved}' comes after 'u39'"):
+        gathered("feats.ark", alignments=["ark,s:ali.ark"])
+
+
+@pytest.mark.parametrize("utt2spk", ["ark:utt2spk", "ark,t:utt2spk", "ark:cat utt2spk |"])
+def test_utt2spk_may_be_a_specifier(data, utt2spk):
+    assert gathered("feats.ark", utt2spk=utt2spk, run_commands=True)[1] == data.speakers
+
+
 def test_shards_in_any_order(data):
     for job in range(3):
         write(native.Int32VectorWriter, f"ark:ali.{job}.ark", dict(list(data.ali.items())[::-1][job::3]))

@@ -150,7 +150,7 @@ X, TWO = np.ones((2, 3)), ["a", "b"]
         (lambda: jemap.fit(X, ["a"], TWO), "2 tokens but 1 labels"),
         (lambda: jemap.fit(X, ["a", None], TWO), "row 1 .* has no label"),
         (lambda: jemap.fit(X, TWO, ["a", None]), "row 1 has no speaker"),
-        (lambda: jemap.fit(X, [0.5, 1.5], TWO), "labels must be all strings or all integers"),
+        (lambda: jemap.fit(X, [0.5, 1.5], TWO), "labels, row 0: ids must be strings or integers"),
         (lambda: jemap.fit(X, TWO, ["a", 1]), "speakers must be all strings or all integers"),
         (lambda: jemap.fit(X[:0], [], []), "no tokens"),
         (lambda: jemap.fit(X, TWO, TWO, class_probs=[1, 2, 3]), r"shape \(2,\)"),

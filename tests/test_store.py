@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from commands import refused
 from corpus import IDS, assert_same, contents, model, sample
 
 import jemap
@@ -123,6 +124,7 @@ def test_other_files_are_refused_by_name(path, monkeypatch):
     pq.write_table(pa.table({"speaker": ["a"]}), path)
     with pytest.raises(JemapError, match=f"{path.name} is not a jemap"):
         jemap.load(path)
+    path.unlink()
     with monkeypatch.context() as future:
         future.setattr(sealed, "VERSION", 3)
         model().save(path)
@@ -131,7 +133,7 @@ def test_other_files_are_refused_by_name(path, monkeypatch):
 
 
 def test_a_full_disk_leaves_the_old_file(path, monkeypatch):
-    model().save(path)
+    jemap.Profiles(model()).save(path)
     old, write = path.read_bytes(), sealed._Sink.write
 
     def failing(self, data):
@@ -149,8 +151,8 @@ def test_replacing_keeps_links_and_permissions(tmp_path):
     target, link = tmp_path / "target", tmp_path / "link"
     target.touch(0o600)
     link.symlink_to(target)
-    with replacing(link) as temporary:
-        temporary.write_text("new")
+    with replacing(link) as file:
+        file.write(b"new")
     assert link.is_symlink() and target.read_text() == "new" and target.stat().st_mode & 0o777 == 0o600
 
 
@@ -221,3 +223,10 @@ def test_files_of_format_version_2_open():
             old, new = old.model, new.model
         np.testing.assert_equal(tuple(new.prior), tuple(old.prior))
         assert (new.scoring, new.columns, new.report) == ("table", old.columns, old.report)
+
+
+def test_a_file_of_format_version_2_knows_what_went_into_it(tmp_path):
+    folder = VERSION_1.with_name("format_2")
+    assert "already holds" in refused(
+        "adapt", folder / "with_files.jemap", folder / "tokens.csv", "-o", tmp_path / "p"
+    )

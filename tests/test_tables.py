@@ -14,8 +14,9 @@ import pytest
 
 from jemap.errors import JemapError
 from jemap.io import parquet, text
+from jemap.io.choosing import Selection
 from jemap.io.cost_table import read_costs
-from jemap.io.tables import Selection, Tables
+from jemap.io.tables import Tables
 from jemap.io.writing import write_table
 from jemap.tables.tokens import Columns
 from jemap.threads import ahead, in_parallel
@@ -129,7 +130,10 @@ def test_a_row_with_only_an_unused_cell_is_not_blank(tables):
 
 
 def test_a_feature_that_starts_out_empty_is_kept(tables):
-    assert tables("speaker,label,f0,f1\n" + "s,a,,1\n" * 300 + "s,a,2,1\n").columns.features == ("f0", "f1")
+    assert tables("speaker,label,f0,f1\n" + "s,a,,1\n" * 300 + "s,a,2,1\n" * 400).columns.features == (
+        "f0",
+        "f1",
+    )
 
 
 @pytest.mark.parametrize("above", [0, 1, 500])
@@ -147,7 +151,7 @@ def test_a_typo_is_named_by_file_row_and_column(tables, monkeypatch, above, cell
         ("", {}, "t.csv is empty"),
         ("speaker,label,f\n", {}, "no rows below its header"),
         (CLEAN.encode("utf-16-le"), {}, "not text in UTF-8"),
-        ("speaker,label,f\nZoë,a,1\n".encode("cp1252"), {}, "not text in UTF-8"),
+        (b"speaker,label,f\nZo\x81,a,1\n", {}, "not text in UTF-8"),
         (CLEAN + "s,a,1\n", {}, "row 6: the header in row 1 has 4 columns, and this row has 3"),
         (CLEAN + "s,a,1,2,3\n", {}, "row 6: .* this row has 5"),
         (CLEAN + 's,"a,1,2\ns,a,1,2\n', {}, "row 6: a quotation mark"),
@@ -159,10 +163,10 @@ def test_a_typo_is_named_by_file_row_and_column(tables, monkeypatch, above, cell
         ("speaker,label,f,F\ns,a,1,2\n", {"features": ("f", "ｆ")}, "2 columns named"),
         (CLEAN, {"features": ("f3",)}, "no column 'f3'; its columns are speaker, label, f1, f2"),
         (CLEAN, {"label": "f1", "features": ("f1",)}, "both a feature and"),
-        ("who,label,f\ns,a,1\n", {}, "--speaker @file.* who, label, f"),
-        ("speaker,vowel,phone,f\ns,a,b,1\n", {}, "--label from: vowel, phone"),
-        ("speaker,label,time,f1,f2\ns,a,1,2,3\n", {}, "--features A,B from: time, f1, f2"),
-        ("speaker,label,f\n1,a,1\n", {"speaker": ("@file",)}, "--features A,B from: speaker, f"),
+        ("who,label,f\ns,a,1\n", {}, "who, label, f.*--speaker @file"),
+        ("speaker,vowel,phone,f\ns,a,b,1\n", {}, "the label could be vowel or phone"),
+        ("speaker,label,time,u,v\ns,a,1,2,3\n", {}, r"\(time\).*--features u,v"),
+        ("speaker,label,f\n1,a,1\n", {"speaker": ("@file",)}, r"\(speaker\).*--features f"),
         ({"speaker": ["s"], "label": ["a"], "e": [1], "f": ["1O"]}, {}, "'f' holds string"),
         (
             {"speaker": ["s"] * 2, "label": ["a"] * 2, "v": [[1, 2], [3]]},
@@ -215,7 +219,9 @@ def test_parquet_list_columns(tables, monkeypatch, kind):
     monkeypatch.setattr(parquet, "BATCH_VALUES", 14)
     lists = pa.array([[1, 2], [0, None], [3, 4], None, [5, 6]], kind)
     labels = pa.array([" a", "b", "'=c", "d", "e"]).dictionary_encode()
-    source = tables({"user_id": [1, 2, 3, 4, 5], "label": labels, "v": lists, "w": [7, 0, 8, 0, 9]})
+    table = {"user_id": [1, 2, 3, 4, 5], "label": labels, "v": lists, "w": [7, 0, 8, 0, 9]}
+    assert tables(table).columns.features == ("v[0]", "v[1]")
+    source = tables(table, features=("v", "w"))
     assert source.columns.features == ("v[0]", "v[1]", "w")
     assert listed(source) == [(1, " a", 1, 2, 7), (3, "'=c", 3, 4, 8), (5, "e", 5, 6, 9)]
     assert source.left_out["with no v"] == 2
@@ -318,4 +324,6 @@ def test_corpora_need_no_options(shared):
     for path in paths:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as file:
             _, _, *features = file.readline().strip().split(",")
+        if "f1" in features:
+            features = [name for name in features if re.fullmatch(r"f\d", name)]
         assert Tables([path]).columns == (tuple(features), ("speaker",), "label")

@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, Float, Int
 
-from jemap.core.decision import Costs
+from jemap.core.decision import Costs, Judged
+from jemap.core.scoring import require_scored
 from jemap.groups import Groups
+from jemap.jobs import Known, host
 from jemap.population import Population
 from jemap.tables import arrow
 from jemap.tables.cells import Cells
@@ -44,7 +46,7 @@ def classify_batches(
         for index, tokens in enumerate(batches):
             rows, x, labels = _encode(model, cells, tokens)
             # Unknown speakers all get the prior, but as one speaker they might not fit in memory.
-            regrouper.add(np.where(rows < 0, known + index, rows), x, labels)
+            regrouper.add(np.where((rows < 0) | (rows >= known), known + index, rows), x, labels)
         for rows, x, labels in regrouper.groups():
             rows[rows >= known] = -1
             regrouper.answer(*_judge(model, cells, costs, probabilities, rows, x, labels))
@@ -56,7 +58,8 @@ def _encode(model: Population, cells: Cells, tokens: Tokens) -> tuple[np.ndarray
     check(tokens)
     x = model.project(model.rescale(tokens.x, describe(tokens)))
     labels = model.class_indices(None if isinstance(tokens.labels, Soft) else tokens.labels, len(x))
-    return cells.find(tokens.speakers), x, labels.astype(np.int32, copy=False)
+    with cells.lock:
+        return cells.find(tokens.speakers), x, labels.astype(np.int32, copy=False)
 
 
 def _judge(
@@ -69,13 +72,24 @@ def _judge(
     labels: Int[np.ndarray, " N"],
 ) -> list[np.ndarray]:
     """Decisions, top probabilities, squared distances from the labels' means, known, all probabilities."""
-    from jemap.jobs import tokens as jobs  # which imports JAX
-
-    known = jobs.Known(Groups.of(rows), cells.counts, partial(cells.stats, projection=model.projection))
-    *judged, kept = jobs.classify(
-        model.classifier, known, x, labels, costs, cells.classes * keep_probabilities
+    known = Known(Groups.of(rows), cells.counts, partial(cells.stats, projection=model.projection))
+    size, speakers, classifier = len(x), known.speakers.ids, model.classifier
+    judged = Judged(
+        np.empty(size, np.int32),
+        np.empty(size),
+        np.empty(size),
+        np.empty((size, cells.classes * keep_probabilities)),
     )
-    return [*judged, rows >= 0, kept]
+    with cells.lock:
+        small = host.is_small(model.prior, len(speakers), size, classifier.rule.exact)
+        if small and host.is_precise(model.whitened, cells.counts(speakers)):
+            host.classify(classifier, model.whitened, known, x, labels, costs, judged)
+        else:
+            from jemap.jobs import tokens as device  # which imports JAX
+
+            device.classify(classifier, known, x, labels, costs, judged)
+    require_scored(judged.probability)
+    return [*judged[:3], rows >= 0, judged.probabilities]
 
 
 def _verdicts(model: Population, *answers: np.ndarray) -> Verdicts:

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from jemap.core.stats import Stats
 from jemap.errors import JemapError
 from jemap.groups import Groups, Rows, offsets_of
+from jemap.jobs import Known
 from jemap.population import Population
 from jemap.tables.cells import Cells
 from jemap.tables.inputs import as_ids, check, describe, require_weights
@@ -21,6 +22,7 @@ from jemap.tables.tokens import Soft, Tokens
 from jemap.threads import behind
 
 _PIECE_NUMBERS = 1 << 22  # in the tokens that are put on the model's scale at once
+_HEAVIEST = 1e9
 _NEGLIGIBLE = 1e-9  # a class with less of a speaker's unlabelled tokens than this is not stored as heard
 
 
@@ -42,13 +44,14 @@ def shares_of(model: Population, batches: Iterable[Tokens], need_labels: bool = 
             labels, weights, starts = _soft_shares(model, tokens.labels, weights)
         else:
             labels = model.class_indices(tokens.labels, len(tokens.x))
+        require_summable(weights)
         if need_labels and labels.min(initial=0) < 0:
             raise JemapError(f"{describe(tokens)(int(labels.argmin()))} needs a label or class probabilities")
         for first in range(0, len(tokens.x), step := 1 + _PIECE_NUMBERS // model.width):
             rows = slice(first, first + step)
             edges = None if starts is None else starts[first : first + step + 1]
             theirs = rows if edges is None else slice(edges[0], edges[-1])
-            x = model.rescale(tokens.x[rows], describe(tokens, first))
+            x = model.rescale(tokens.x[rows], describe(tokens, first), to_sum=True)
             yield Shares(
                 tokens.speakers[rows],
                 x,
@@ -56,6 +59,13 @@ def shares_of(model: Population, batches: Iterable[Tokens], need_labels: bool = 
                 weights[theirs],
                 None if edges is None else edges - edges[0],
             )
+
+
+def require_summable(weights: Float[np.ndarray, "*N"]) -> None:
+    if (heaviest := weights.max(initial=0)) > _HEAVIEST:
+        raise JemapError(
+            f"a weight of {heaviest:g} is over the limit of {_HEAVIEST:g}: it would leave no digits of the other tokens"
+        )
 
 
 def reduce(model: Population, stream: Iterable[Shares], earlier: Cells) -> Cells:
@@ -75,7 +85,8 @@ def reduce(model: Population, stream: Iterable[Shares], earlier: Cells) -> Cells
                     unlabelled.add(rows[some], shares.x[some], shares.weights[some])
                 later(partial(add_labelled, cells, rows, shares), shares.x.size)
         for group in unlabelled.groups():
-            _add_unlabelled(model, cells, earlier, *group)
+            with earlier.lock:
+                _add_unlabelled(model, cells, earlier, *group)
     return cells
 
 
@@ -98,7 +109,7 @@ def subtract(model: Population, cells: Cells, taken: Cells) -> None:
         slots = cells.slots(rows[owners], labels)
         before = cells.totals[slots]
         left = before - minus
-        emptied = left[:, 0] <= 1e-9 * before[:, 0]
+        emptied = left[:, 0] <= 1e-12 * before[:, 0]
         # A cell with no tokens left has no sum left either, to within rounding, unless they were other tokens.
         spread = np.sqrt(np.linalg.diagonal(model.prior.noise))[labels]
         foreign = (np.abs(model.project(left[:, 1:])) > 1e-3 * before[:, :1] * spread).any(axis=1)
@@ -157,4 +168,4 @@ def _add_unlabelled(
             slots = cells.slots(rows[owners], labels)
             cells.totals[slots] += totals
 
-    jobs.guess_labels(model.classifier, jobs.Known(speakers, counts, stats), x, weights, receive)
+    jobs.guess_labels(model.classifier, Known(speakers, counts, stats), x, weights, receive)

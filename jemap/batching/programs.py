@@ -16,7 +16,7 @@ from threadpoolctl import ThreadpoolController
 from jemap.batching.place import Cpu, Place
 from jemap.core.namespace import full_precision
 from jemap.errors import JemapError
-from jemap.threads import cores
+from jemap.threads import claim_device, cores
 
 NO_MESH = jax.sharding.Mesh(np.empty((), object), ())  # in place of any that the caller has set
 
@@ -85,6 +85,7 @@ def settings(dtype: Any) -> Iterator[None]:
 @contextmanager
 def computing(dtype: Any = np.float64) -> Iterator[None]:
     """Surrounds work on concrete arrays. Nothing that it sets outlives it."""
+    claim_device()
     try:
         with _SERIAL_BLAS, settings(dtype):
             yield

@@ -13,11 +13,13 @@ import typer
 from jemap.cli import options
 from jemap.cli.console import say, working
 from jemap.cli.inputs import Kaldi, load_profiles, open_inputs, own_batches
-from jemap.cli.outputs import Kind, check_output, save_profiles, write_means
+from jemap.cli.outputs import check_means, check_output, save_profiles, write_means
 from jemap.cli.process import joined
 from jemap.errors import JemapError
+from jemap.io.paths import is_kaldi
 
 if TYPE_CHECKING:
+    from jemap.io.choosing import Labels
     from jemap.tables.tokens import Tokens
 
 
@@ -38,15 +40,17 @@ def adapt(
         bool, typer.Option("--partly-labelled", help="Also learn from rows whose label is empty.")
     ] = False,
     weight: Annotated[
-        float, typer.Option(metavar="W", help="Count each token as W tokens, as for frames that overlap.")
-    ] = 1.0,
+        float | None,
+        typer.Option(metavar="W", help="Count each token as W tokens, as for frames that overlap."),
+    ] = None,
     decay: Annotated[
-        float, typer.Option(metavar="F", help="First multiply the weight of all earlier tokens by F.")
-    ] = 1.0,
+        float | None, typer.Option(metavar="F", help="First multiply the weight of all earlier tokens by F.")
+    ] = None,
     speaker: options.Speaker = None,
     label: options.Label = None,
     features: options.Features = None,
     classes: options.Classes = None,
+    sheet: options.Sheet = None,
     utt2spk: options.Utt2spk = None,
     alignments: options.Alignments = None,
     posteriors: options.Posteriors = None,
@@ -54,26 +58,24 @@ def adapt(
     process: options.Process = None,
 ) -> None:
     """Make or add to speakers' profiles from their tokens."""
-    from jemap.io.atomic import locked
+    from jemap.adaptation.saving import holding
+    from jemap.cli import repeats
+    from jemap.io.outputs import PROFILES
 
-    if not 0 < weight < math.inf:
+    if weight is not None and not 0 < weight < math.inf:
         raise JemapError(f"--weight must be a number above zero, not {weight}")
     if unlabelled and partly_labelled:
         raise JemapError("give --unlabelled or --partly-labelled, not both")
-    only_means = output.suffix == ".ark"
+    only_means, meant = is_kaldi(str(output)), weight is not None or decay is not None
+    labels: Labels = "ignored" if unlabelled else "optional" if partly_labelled else "required"
     with joined(process) as team, ExitStack() as locks:
-        writes = team.rank == 0 or team.own(output) != output
-        if only_means and not writes:
+        if only_means and team.size > 1 and team.own(output) == output:
             raise JemapError("each process writes an archive of its own: put {process} in the name")
-        if writes:
-            kind: Kind = "results" if only_means else "profiles"
-            check_output(team.own(output), [team.own(stored)] if only_means else [], kind)
-        # The lock covers loading too, or a second command adding to the same file would undo this one.
-        # The first process locks first, or two teams could each hold a part that the other waits for.
-        for turn in (team.rank == 0, team.rank > 0):
-            if turn and writes and not only_means:
-                locks.enter_context(locked(team.own(output)))
-            team.wait("locking")
+        # Locked while loading too, so that commands that add to one speaker wait for each other.
+        if not only_means:
+            writes = team.rank == 0 or team.own(output) != output
+            check_output(team.own(output) if writes else None, [], PROFILES)
+            locks.enter_context(holding(output, team))
         profiles = load_profiles(stored)
         source = open_inputs(
             inputs,
@@ -81,28 +83,35 @@ def adapt(
             label=label,
             features=features,
             classes=classes,
-            model=profiles.model,
-            labels="ignored" if unlabelled else "optional" if partly_labelled else "required",
+            sheet=sheet,
+            profiles=profiles,
+            labels=labels,
             kaldi=Kaldi(utt2spk, alignments, posteriors, run_commands),
         )
         if only_means:
-            check_output(team.own(output), source.paths)
-        profiles.decay(decay)
+            check_means(profiles, team.own(output), source.paths)
+        if decay is not None:
+            profiles.decay(decay)
         with working("Adapting"):
             profiles.enrol(_weighted(own_batches(source, team), weight))
         if not any(team.gather(source.used > 0, "counting tokens")):
             raise JemapError("the input has no usable rows")
+        files = repeats.files_read(source, team, meant)
+        records = repeats.records(files, options.split_names(classes), labels)
+        if not meant:
+            repeats.require_new(files, records, profiles, stored, team)
+        profiles.cells.hold_files(records)
         if source.left_out["with no label"]:
             say("To learn from rows with no label too, use --partly-labelled.")
         if only_means:
             write_means(profiles, team.own(output))
         else:
-            save_profiles(profiles, output, [stored])
+            save_profiles(profiles, output)
 
 
-def _weighted(stream: Iterable[Tokens], weight: float) -> Iterator[Tokens]:
+def _weighted(stream: Iterable[Tokens], weight: float | None) -> Iterator[Tokens]:
     import numpy as np
 
     for tokens in stream:
         given = np.ones(len(tokens.x)) if tokens.weights is None else tokens.weights
-        yield tokens._replace(weights=weight * given)
+        yield tokens._replace(weights=given * (weight or 1))

@@ -2,12 +2,14 @@
 
 import functools
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
 import typer
+import typer.core
 
 from jemap import __version__
 from jemap.cli.adapt import adapt
@@ -21,13 +23,23 @@ from jemap.cli.fit import fit
 from jemap.cli.info import info
 from jemap.cli.merge import merge
 from jemap.cli.plot import plot
-from jemap.errors import JemapError
+from jemap.errors import Doubt, JemapError
 
 COMMANDS: list[Callable[..., None]] = [demo, fit, adapt, classify, export, evaluate, info, plot, merge]
 INTERRUPTED, PIPE_CLOSED, TERMINATED = 130, 141, 143  # what a shell reports for these signals
 
+_words: list[str] = []  # as the command was given
+
+
+class _Commands(typer.core.TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _words[:] = args
+        return super().parse_args(ctx, args)
+
+
 # Plain help, since importing rich for it would take longer than all the rest.
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -74,6 +86,10 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**options)
             sys.stdout.flush()
+        except Doubt as doubt:
+            _fail(
+                f"{doubt.question}. If this is right, run:\n  {shlex.join(['jemap', *_words, *doubt.options])}"
+            )
         except JemapError as error:
             _fail(str(error))
         except KeyboardInterrupt:

@@ -9,7 +9,7 @@ import typer
 from jemap.cli import options
 from jemap.cli.console import counted, say, working
 from jemap.cli.inputs import Kaldi, load_profiles, open_inputs, rows
-from jemap.cli.outputs import check_not_tokens, check_output, write_rows
+from jemap.cli.outputs import check_output, write_rows
 from jemap.errors import JemapError
 
 
@@ -37,6 +37,7 @@ def classify(
     label: options.Label = None,
     features: options.Features = None,
     classes: options.Classes = None,
+    sheet: options.Sheet = None,
     utt2spk: options.Utt2spk = None,
     alignments: options.Alignments = None,
     run_commands: options.RunCommands = False,
@@ -48,6 +49,7 @@ def classify(
     """
     from jemap.cli.verdicts import VerdictTable
     from jemap.io.cost_table import read_costs
+    from jemap.io.outputs import RESULTS
 
     if costs and reject is not None:
         raise JemapError("give --costs or --reject, not both; a table of costs can have a row 'undecidable'")
@@ -58,14 +60,14 @@ def classify(
         label=label,
         features=features,
         classes=classes,
+        sheet=sheet,
         keep=keep,
-        model=profiles.model,
+        profiles=profiles,
         labels="ignored" if unlabelled else "optional",
         kaldi=Kaldi(utt2spk, alignments, None, run_commands),
         name_frames=True,
     )
-    check_output(output, [stored, *source.paths, *filter(None, [costs])])
-    check_not_tokens(output, profiles.model)
+    check_output(output, [stored, *source.paths, *filter(None, [costs])], RESULTS)
 
     with closing(VerdictTable(profiles.model.labels)) as table:
         verdicts = profiles.classify(

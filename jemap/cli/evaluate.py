@@ -8,7 +8,6 @@ from jemap.cli import options
 from jemap.cli.console import working
 from jemap.cli.inputs import Kaldi, gather, open_inputs
 from jemap.cli.outputs import check_output
-from jemap.io.atomic import replacing
 
 
 def evaluate(
@@ -26,6 +25,7 @@ def evaluate(
     label: options.Label = None,
     features: options.Features = None,
     classes: options.Classes = None,
+    sheet: options.Sheet = None,
     scale: options.Scale = None,
     class_probs: options.ClassProbs = options.Frequencies.corpus,
     hyperprior: options.Hyperprior = "auto",
@@ -37,12 +37,21 @@ def evaluate(
     config: options.Config = None,
 ) -> None:
     """Measure on held-out speakers what adaptation gains."""
+    from jemap.io.outputs import EVALUATION, writing
+
     fitting = options.fit_options(scale, class_probs, hyperprior, noise)
     kaldi = Kaldi(utt2spk, alignments, posteriors, run_commands)
     source = open_inputs(
-        inputs, speaker=speaker, label=label, features=features, classes=classes, scale=scale, kaldi=kaldi
+        inputs,
+        speaker=speaker,
+        label=label,
+        features=features,
+        classes=classes,
+        sheet=sheet,
+        scale=scale,
+        kaldi=kaldi,
     )
-    check_output(output, source.paths)
+    check_output(output, source.paths, EVALUATION)
     x, labels, speakers, _ = gather(source)
 
     from jemap import evaluation
@@ -56,5 +65,5 @@ def evaluate(
     if output is None:
         print(text)
     else:
-        with replacing(output) as temporary:
-            temporary.write_text(text + "\n", encoding="utf-8")
+        with writing(output, EVALUATION) as file:
+            file.write(f"{text}\n".encode())

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from jemap.cli.inputs import load_profiles
-from jemap.cli.outputs import check_not_tokens, check_output, write_means, write_rows
+from jemap.cli.outputs import check_output, write_means, write_rows
 from jemap.errors import JemapError
+from jemap.io.paths import is_kaldi
 
 
 def export(
@@ -18,7 +19,7 @@ def export(
             "--output",
             "-o",
             metavar="FILE",
-            help="Write here: .csv, .tsv, .parquet, or .ark for Kaldi matrices.",
+            help="Write here: .csv, .tsv, .parquet, or .ark or ark,scp:A,B for Kaldi matrices.",
         ),
     ] = None,
 ) -> None:
@@ -26,12 +27,14 @@ def export(
 
     They are in the units that came in. A class that a speaker did not say has a count of 0.
     """
-    check_output(output, [stored])
+    from jemap.io.outputs import RESULTS
+
+    archive = output if output and is_kaldi(str(output)) else None
+    check_output(None if archive else output, [stored], RESULTS)
     profiles = load_profiles(stored)
     if not len(profiles):
         raise JemapError(f"{stored} holds no speakers; make profiles with `jemap adapt`")
-    check_not_tokens(output, profiles.model)
-    if output and output.suffix == ".ark":
-        write_means(profiles, output)
+    if archive:
+        write_means(profiles, archive)
     else:
         write_rows(profiles.export(), output)

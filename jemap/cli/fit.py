@@ -21,6 +21,7 @@ def fit(
     label: options.Label = None,
     features: options.Features = None,
     classes: options.Classes = None,
+    sheet: options.Sheet = None,
     scale: options.Scale = None,
     class_probs: options.ClassProbs = options.Frequencies.corpus,
     hyperprior: options.Hyperprior = "auto",
@@ -33,19 +34,30 @@ def fit(
     config: options.Config = None,
 ) -> None:
     """Learn from a labelled corpus how speakers differ."""
+    from jemap.cli.repeats import files_read
+    from jemap.io.outputs import MODEL
+
     fitting = options.fit_options(scale, class_probs, hyperprior, noise)
     kaldi = Kaldi(utt2spk, alignments, posteriors, run_commands)
     with joined(process) as team:
         source = open_inputs(
-            inputs, speaker=speaker, label=label, features=features, classes=classes, scale=scale, kaldi=kaldi
+            inputs,
+            speaker=speaker,
+            label=label,
+            features=features,
+            classes=classes,
+            sheet=sheet,
+            scale=scale,
+            kaldi=kaldi,
         )
         if team.rank == 0:
-            check_output(output, source.paths, "a model")
+            check_output(output, source.paths, MODEL)
 
         from jemap.training import fit_batches
 
         with working("Fitting") as step:
             model = fit_batches(lambda: own_batches(source, team), source.columns, progress=step, **fitting)
+        files_read(source, team)
         if team.rank:
             return
         model.save(output)

@@ -15,9 +15,8 @@ from jemap.io.paths import is_kaldi
 
 if TYPE_CHECKING:
     from jemap.distributed import Team
+    from jemap.io.choosing import Labels
     from jemap.io.source import Excerpt, Source
-    from jemap.io.tables import Labels
-    from jemap.model import Model
     from jemap.profiles import Profiles
     from jemap.tables.tokens import Tokens
 
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 class Kaldi(NamedTuple):
     """The options that go with Kaldi archives."""
 
-    utt2spk: Path | None = None
+    utt2spk: str | None = None
     alignments: Sequence[str] | None = None
     posteriors: Sequence[str] | None = None
     run_commands: bool = False
@@ -38,14 +37,16 @@ def open_inputs(
     label: str | None = None,
     features: str | None = None,
     classes: str | None = None,
+    sheet: str | None = None,
     keep: str | None = None,
     scale: str | None = None,
-    model: Model | None = None,
+    profiles: Profiles | None = None,
     labels: Labels = "required",
     kaldi: Kaldi | None = None,
     name_frames: bool = False,
 ) -> Source:
-    """Open tables or archives, to fit on or for a `model`, and show what will be taken from them."""
+    """Open tables or archives, to fit on or for `profiles`, and show what will be taken from them."""
+    model = None if profiles is None else profiles.model
     scale = model.scale if model else scale_name(scale)
     kaldi = kaldi or Kaldi()
     source: Source
@@ -54,7 +55,7 @@ def open_inputs(
 
         if not all(map(is_kaldi, inputs)):
             raise JemapError("give tables or Kaldi archives, not both")
-        if speaker or label or features or classes or keep:
+        if speaker or label or features or classes or keep or sheet:
             raise JemapError("archives have no columns: use --utt2spk, and --alignments or --posteriors")
         if labels == "required" and not (kaldi.alignments or kaldi.posteriors):
             raise JemapError("the frames need classes: give --alignments or --posteriors")
@@ -69,7 +70,8 @@ def open_inputs(
             name_frames=name_frames,
         )
     else:
-        from jemap.io.tables import Selection, Tables
+        from jemap.io.choosing import Selection
+        from jemap.io.tables import Tables
 
         if kaldi.utt2spk or kaldi.alignments or kaldi.posteriors:
             raise JemapError(
@@ -83,8 +85,12 @@ def open_inputs(
             split_names(keep),
             labels,
             scale,
+            sheet,
         )
-        source = Tables(inputs, selection._replace(usual=model.columns) if model else selection)
+        if profiles is not None and model:
+            known = profiles.cells.names, model.class_names
+            selection = selection._replace(usual=model.columns, width=model.width, known=known)
+        source = Tables(inputs, selection)
     say(source.describe())
     return source
 
@@ -106,20 +112,13 @@ def rows(source: Source, may_be_empty: bool = False) -> Iterator[Excerpt]:
         say(f"Left out {counted(source.left_out.total(), 'row')}: {reasons}.")
 
 
-def batches(source: Source) -> Iterator[Tokens]:
-    """The usable tokens of `rows`."""
-    return (batch.tokens for batch in rows(source) if len(batch.tokens.x))
-
-
 def own_batches(source: Source, team: Team) -> Iterator[Tokens]:
-    """The usable tokens of this process's share of the files, which may have none."""
-    if team.size == 1:
-        return batches(source)
+    """The usable tokens of this process's share of the files, which among several processes may have none."""
     listing = zlib.crc32(b"\0".join(map(os.fsencode, source.paths)))
     if len(set(team.gather(listing, "sharing out files"))) > 1:
         raise JemapError("the processes were given different files; give all the files to every process")
     source.share(team.rank, team.size)
-    return (batch.tokens for batch in rows(source, may_be_empty=True) if len(batch.tokens.x))
+    return (batch.tokens for batch in rows(source, may_be_empty=team.size > 1) if len(batch.tokens.x))
 
 
 def gather(source: Source) -> Tokens:
@@ -127,13 +126,16 @@ def gather(source: Source) -> Tokens:
     import numpy as np
     import pyarrow as pa
 
+    from jemap.cli.repeats import files_read
+    from jemap.distributed import ALONE
     from jemap.tables.tokens import Tokens
 
     def joined(parts: Sequence[pa.Array]) -> pa.Array:
         alike = len({part.type for part in parts}) == 1
         return pa.concat_arrays(parts if alike else [part.cast(pa.string()) for part in parts])
 
-    x, labels, speakers, _ = zip(*batches(source), strict=True)
+    x, labels, speakers, _ = zip(*own_batches(source, ALONE), strict=True)
+    files_read(source, ALONE)
     return Tokens(np.concatenate(x, dtype=np.float64), joined(labels), joined(speakers))
 
 

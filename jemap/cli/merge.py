@@ -27,10 +27,12 @@ def merge(
     A speaker in several files gets all their evidence. The result has the model among the files if
     there is one, and otherwise the first file's.
     """
+    from jemap.cli.repeats import hold_itself, require_apart
     from jemap.io.atomic import locked
+    from jemap.io.outputs import PROFILES
     from jemap.io.store import describe
 
-    check_output(output, [], "profiles")
+    check_output(output, [], PROFILES)
     if len({path.resolve() for path in stored}) < len(stored):
         raise JemapError("a file is named twice, so its tokens would count twice")
     with locked(output), working("Merging") as step:
@@ -42,11 +44,12 @@ def merge(
             raise JemapError(f"{models[0]} is a model; name the profiles to move to it too")
         first, *others = models + parts
         total = load_profiles(first)
+        hold_itself(total)
         for index, path in enumerate(others):
             step(f"Adding {path}", index / len(others))
-            part = load_profiles(path)
+            require_apart(total, part := load_profiles(path), path)
             try:
                 total.merge(part.with_model(total.model) if models else part)
             except JemapError as error:
                 raise JemapError(f"{path} does not go with {first}: {error}") from error
-        save_profiles(total, output, stored)
+        save_profiles(total, output)

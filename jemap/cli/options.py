@@ -101,7 +101,7 @@ def split_names(names: str | None) -> tuple[str, ...]:
 Inputs = Annotated[
     list[str],
     typer.Argument(
-        metavar="TABLE", help="CSV, TSV, Praat or Parquet tables, folders of them, or Kaldi archives."
+        metavar="TABLE", help="CSV, TSV, Praat, Excel or Parquet tables, folders of them, or Kaldi archives."
     ),
 ]
 Stored = Annotated[Path, typer.Argument(metavar="FILE.jemap", help="A model, or profiles.")]
@@ -119,6 +119,9 @@ Speaker = Annotated[
     typer.Option(
         metavar="COL,...", help="The columns that name the speaker; @file and @folder are the file's."
     ),
+]
+Sheet = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The sheet of a workbook, by name or number.")
 ]
 Label = Annotated[str | None, typer.Option(metavar="COL", help="The column that names the class.")]
 Features = Annotated[
@@ -146,7 +149,7 @@ Process = Annotated[
 ]
 
 Utt2spk = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Kaldi: each utterance's speaker. By default, itself.")
+    str | None, typer.Option(metavar="FILE", help="Kaldi: each utterance's speaker. By default, itself.")
 ]
 Alignments = Annotated[
     list[str] | None,

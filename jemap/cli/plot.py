@@ -13,14 +13,13 @@ from jemap.cli.inputs import gather, open_inputs
 from jemap.cli.options import split_names
 from jemap.cli.outputs import check_output
 from jemap.errors import JemapError
-from jemap.io.atomic import replacing
 
 if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
     from matplotlib.figure import Figure
 
-    from jemap.model import Model
+    from jemap.profiles import Profiles
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -46,10 +45,11 @@ def plot(
         raise JemapError("plots need matplotlib: pip install 'jemap[plot]'")
     if output.suffix.lower() not in FORMATS:
         raise JemapError(f"the name {output} must end in one of {', '.join(FORMATS)}")
-    check_output(output, [file])
-
     from matplotlib import pyplot
 
+    from jemap.io.outputs import DRAWN_BY, PICTURE, writing
+
+    check_output(output, [file], PICTURE)
     pyplot.switch_backend("agg")
     if file.suffix == ".json":
         if speaker or tokens or features or classes:
@@ -57,8 +57,8 @@ def plot(
         figure = _evaluation(file)
     else:
         figure = _stored(file, speaker, tokens, split_names(features), split_names(classes))
-    with replacing(output) as temporary:
-        figure.savefig(temporary, dpi=150)
+    with writing(output, PICTURE) as picture:
+        figure.savefig(picture, format=output.suffix[1:].lower(), dpi=150, metadata={"Creator": DRAWN_BY})
     pyplot.close(figure)
     say(f"Wrote {output}.")
 
@@ -95,16 +95,16 @@ def _stored(
     if speaker is None:
         speaker = str(profiles.speakers[0])
         say(f"Drawing speaker {speaker!r}. --speaker chooses another.")
-    dots = _tokens_of(speaker, tables, profiles.model) if tables else ()
+    dots = _tokens_of(speaker, tables, profiles) if tables else ()
     return plots.adaptation(profiles, speaker, *dots, features=features or None, classes=classes or None)
 
 
-def _tokens_of(speaker: str, tables: list[str], model: Model) -> tuple[np.ndarray, pa.Array]:
+def _tokens_of(speaker: str, tables: list[str], profiles: Profiles) -> tuple[np.ndarray, pa.Array]:
     from jemap.tables import arrow
     from jemap.tables.inputs import hard_labels
     from jemap.tables.names import Names
 
-    tokens = gather(open_inputs(tables, model=model))
+    tokens = gather(open_inputs(tables, profiles=profiles))
     theirs = Names(arrow.from_list([speaker])).find(tokens.speakers) == 0
     if not theirs.any():
         raise JemapError(f"--tokens has no rows of speaker {speaker!r}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -38,6 +39,9 @@ def _place(process: str) -> tuple[int, int, str]:
 def _initialize(rank: int, size: int, address: str) -> None:
     import jax
 
+    listening = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address)
+    if rank == 0:
+        _require_free(listening)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     jax.distributed.initialize(
         address,
@@ -45,6 +49,17 @@ def _initialize(rank: int, size: int, address: str) -> None:
         rank,
         # By default JAX probes for cloud metadata servers, and listens on every interface.
         cluster_detection_method="deactivate",
-        coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
+        coordinator_bind_address=listening,
         heartbeat_timeout_seconds=HEARTBEAT,
     )
+
+
+def _require_free(address: str) -> None:
+    """JAX would crash."""
+    host, _, port = address.rpartition(":")
+    try:
+        family, *_, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(place, family=family).close()
+    except (OSError, UnicodeError) as error:
+        cause = os.strerror(error.errno) if type(error) is OSError and error.errno else error
+        raise JemapError(f"process 0 cannot listen at {address}: {cause}") from None

@@ -14,11 +14,18 @@ def as_floats(name: str, value: Any) -> np.ndarray:
     try:
         if np.iscomplexobj(value):
             raise TypeError("some are complex")
-        if np.ma.isMaskedArray(value):
-            return np.ma.filled(value.astype(np.float64), np.nan)
+        if is_masked(value):
+            return np.ma.asarray(value, np.float64).filled(np.nan)
         return np.asarray(value, np.float64)
     except (TypeError, ValueError) as error:
         raise JemapError(f"{name} must be real numbers, in rows of equal length: {error}") from None
+
+
+def is_masked(value: Any) -> bool:
+    """Whether it is a masked array, or a list of masked rows."""
+    return any(
+        hasattr(part, "recordmask") for part in (value[:1] if isinstance(value, list | tuple) else [value])
+    )
 
 
 def as_real(name: str, value: Any) -> Array:
@@ -27,6 +34,8 @@ def as_real(name: str, value: Any) -> Array:
 
 
 def as_integers(name: str, value: Any) -> Array:
+    if is_masked(value) and np.ma.is_masked(value):
+        raise JemapError(f"some {name} are masked; leave those tokens out, or give them a weight of zero")
     try:
         array = value if is_jax(value) else np.asarray(value)
     except ValueError as error:

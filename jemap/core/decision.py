@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jemap.core.namespace import Array, namespace
+from jemap.core.scoring import Predictive, Rule, probabilities, scores
 
 
 class Costs(NamedTuple):
@@ -20,3 +21,32 @@ class Costs(NamedTuple):
             return (probabilities @ self.table.T).argmin(-1)
         declined = 1 - probabilities.max(-1) > self.reject
         return namespace(probabilities).where(declined, probabilities.shape[-1], probabilities.argmax(-1))
+
+
+class Judged(NamedTuple):
+    decision: Int[Array, " N"]
+    probability: Float[Array, " N"]  # of the likeliest class
+    distance: Float[Array, " N"]  # squared, from the mean of the token's label; NaN if it has none
+    probabilities: Float[Array, "N C"]
+
+    def keeping(self, columns: int) -> "Judged":
+        return self._replace(probabilities=self.probabilities[:, :columns])
+
+    def put(self, rows: Int[np.ndarray, " T"], found: "Judged") -> None:
+        for whole, part in zip(self, found, strict=True):
+            whole[rows] = part
+
+
+def judge(
+    rule: Rule,
+    class_probs: Float[Array, " C"],
+    costs: Costs,
+    predictive: Predictive,
+    x: Float[Array, "T D"],
+    labels: Int[Array, " T"],
+) -> Judged:
+    """One speaker's tokens. A label of -1 is none."""
+    xp, (log_density, distances) = namespace(x), scores(rule, predictive, x)
+    found = probabilities(log_density, class_probs)
+    distance = xp.where(labels >= 0, distances[xp.arange(len(x)), labels], np.nan)
+    return Judged(costs.decide(found).astype(np.int32), found.max(-1), distance, found)

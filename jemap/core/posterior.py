@@ -29,18 +29,23 @@ class Latent(NamedTuple):
     mean: Float[Array, " R"]
 
 
-def posterior(form: Whitened, stats: Stats) -> Posterior:
+def posterior(form: Whitened, stats: Stats, variances: bool = True) -> Posterior:
     xp, pulled = namespace(*form, *stats), deviations(form, stats)
     if form.cov is None:
         gains, precision, latent = latent_posterior(form, stats)
         loadings, residual = gains @ form.loadings, gains @ form.residual
         offsets = loadings @ latent + each_times(residual, pulled)
-        blocks = residual + loadings @ xp.linalg.inv(precision) @ loadings.mT
+        blocks = residual + loadings @ xp.linalg.inv(precision) @ loadings.mT if variances else None
     else:
         counts = xp.repeat(stats.counts, pulled.shape[1])
-        cov = xp.linalg.solve(xp.eye(len(counts), dtype=counts.dtype) + form.cov * counts, form.cov)
-        offsets, blocks = (cov @ pulled.ravel()).reshape(pulled.shape), diagonal_blocks(cov, len(pulled))
-    return Posterior(means_from(form, offsets), form.colour @ blocks @ form.colour.mT)
+        system = xp.eye(len(counts), dtype=counts.dtype) + form.cov * counts
+        if variances:
+            cov = xp.linalg.solve(system, form.cov)
+            offsets, blocks = cov @ pulled.ravel(), diagonal_blocks(cov, len(pulled))
+        else:
+            offsets = xp.linalg.solve(system, form.cov @ pulled.ravel())
+    means = means_from(form, offsets.reshape(pulled.shape))
+    return Posterior(means, form.colour @ blocks @ form.colour.mT if variances else None)
 
 
 def latent_posterior(form: Whitened, stats: Stats) -> Latent:

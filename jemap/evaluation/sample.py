@@ -10,14 +10,11 @@ from jemap import learn
 from jemap.evaluation.protocol import Codes, Mask
 from jemap.population import numbered_features
 from jemap.tables import arrow
+from jemap.tables.frames import as_corpus
 from jemap.tables.inputs import (
-    as_matrix,
-    as_tokens,
     check,
     describe,
     hard_labels,
-    refuse_column_names,
-    without_ids,
 )
 from jemap.tables.names import Ids, Names, as_numpy
 from jemap.tables.scales import rescale
@@ -56,9 +53,8 @@ class Sample(NamedTuple):
 
 def as_sample(x: Any, labels: Any, speakers: Any, scale: str | None = None) -> Sample:
     """Check the tokens all at once, so that an error names the user's row and not a fold's."""
-    refuse_column_names(x, labels, speakers)
-    matrix, features = as_matrix(without_ids(x, labels, speakers))
-    tokens = as_tokens(matrix, labels, speakers, None, None, ())
+    tokens, features, _ = as_corpus(x, labels, speakers)
+    matrix = tokens.x
     check(tokens)
     classes, codes = numbered(hard_labels(tokens))
     if len(classes):

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from jemap.errors import JemapError
 from jemap.io import fields, text
+from jemap.io.delimited import open_blocks
 from jemap.tables.arrow import from_list
 
 
 def read_costs(path: Path) -> dict[str, dict[str, float]]:
     """Read `{decision: {true class: cost}}`. The first column names the decisions."""
-    data = b"".join(block.data for block in text.blocks(path))
+    data = b"".join(block.data for block in open_blocks(path))
     layout = text.find_layout(data, str(path))
     below = data.split(b"\n", layout.skipped)[-1].decode()
     lines = text.split_rows(below, layout.delimiter, str(path), layout.skipped + 1)
@@ -37,7 +38,8 @@ def read_costs(path: Path) -> dict[str, dict[str, float]]:
         name, times = Counter(heads).most_common(1)[0]
         if times > 1:
             raise JemapError(f"{path} has {times} {what} for {name!r}")
-    decimal = fields.decimal_mark([table[i] for i in columns], str(path))
+    fields.require_plain_decimals(numbers := [table[i] for i in columns], str(path))
+    decimal = fields.decimal_mark(numbers)
 
     def cost(n: int, i: int) -> float:
         try:

@@ -1,4 +1,4 @@
-"""Reading chosen columns from CSV, TSV and Praat tables."""
+"""Reading chosen columns from CSV, TSV and Praat tables, and from sheets."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,7 +13,8 @@ import pyarrow.csv as arrow_csv
 
 from jemap.errors import JemapError
 from jemap.io import fields, text
-from jemap.io.source import Chunk, matrix
+from jemap.io.paths import is_workbook
+from jemap.io.source import END_BYTES, Chunk, matrix
 from jemap.tables.arrow import from_list, to_bytes, whole
 from jemap.threads import in_parallel
 
@@ -24,6 +25,15 @@ class _Wanted(NamedTuple):
     texts: dict[str, int]
     numbers: list[int]
     decimal: str
+    strict: bool = True  # or else what is not a number is read as infinity
+
+
+def open_blocks(path: Path, sheet: str | None = None) -> Iterator[text.Block]:
+    if not is_workbook(path):
+        return text.blocks(path)
+    from jemap.io.workbook import as_csv
+
+    return iter([text.Block(as_csv(path, sheet), 1.0)])
 
 
 class DelimitedFile:
@@ -33,9 +43,11 @@ class DelimitedFile:
     which forgives more and can name the cell at fault. Rows are numbered as in a spreadsheet.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._blocks = text.blocks(path)
+    typed = False
+
+    def __init__(self, path: Path, sheet: str | None = None) -> None:
+        self.path, self._size, self._tail = path, 0, b""
+        self._blocks = open_blocks(path, sheet)
         data, done = next(self._blocks, text.Block(b"", 1.0))
         self._layout = text.find_layout(data, str(path))
         self._first = text.Block(data.split(b"\n", self._layout.skipped)[-1], done)
@@ -46,7 +58,7 @@ class DelimitedFile:
         """The columns that hold numbers in the first rows, or further down if they start out empty."""
         if not self._layout.sample:
             raise JemapError(f"{self.path} has no rows below its header")
-        columns = [self._sample(i) for i in range(len(self.names))]
+        columns = [self._top(i) for i in range(len(self.names))]
         if late := [
             i for i, name in enumerate(self.names) if name and set(columns[i]) <= set(fields.MISSING)
         ]:
@@ -57,14 +69,20 @@ class DelimitedFile:
             name for name, column in zip(self.names, columns, strict=True) if fields.holds_numbers(column)
         ]
 
+    def sample(self, texts: Sequence[str], numbers: Sequence[str]) -> Chunk:
+        wanted = self._wanted(texts, numbers, strict=False)
+        parsed = self._by_arrow(wanted, self._first)
+        return (
+            parsed
+            if isinstance(parsed, Chunk)
+            else self._cell_by_cell(wanted, parsed, self._layout.skipped + 1)[0]
+        )
+
     def chunks(self, texts: Sequence[str], features: Sequence[str]) -> Iterator[Chunk]:
         """Yield the columns `texts` as text and `features` as numbers, leaving out blank rows."""
-        place = {name: i for i, name in enumerate(self.names)}
-        numbers = [place[name] for name in features]
-        decimal = fields.decimal_mark([self._sample(i) for i in numbers], str(self.path))
-        wanted = _Wanted({name: place[name] for name in texts}, numbers, decimal)
+        wanted = self._wanted(texts, features, strict=True)
         row = self._layout.skipped + 1
-        for parsed in in_parallel(partial(self._by_arrow, wanted), chain([self._first], self._blocks)):
+        for parsed in in_parallel(partial(self._by_arrow, wanted), self._every_block()):
             if isinstance(parsed, Chunk):
                 chunk, lines = parsed._replace(rows=range(row, row + len(parsed.x))), len(parsed.x)
             else:
@@ -73,7 +91,30 @@ class DelimitedFile:
             if chunk.rows:
                 yield chunk
 
-    def _sample(self, column: int) -> list[str]:
+    def ends(self) -> bytes:
+        return b"%d %b%b" % (self._size, self._first.data[:END_BYTES], self._tail)
+
+    def _every_block(self) -> Iterator[text.Block]:
+        for block in chain([self._first], self._blocks):
+            self._size, self._tail = (
+                self._size + len(block.data),
+                (self._tail + block.data[-END_BYTES:])[-END_BYTES:],
+            )
+            yield block
+
+    def _wanted(self, texts: Sequence[str], numbers: Sequence[str], strict: bool) -> _Wanted:
+        place = {name: i for i, name in enumerate(self.names)}
+        columns = [self._top(place[name]) for name in numbers]
+        if strict:
+            fields.require_plain_decimals(columns, str(self.path))
+        return _Wanted(
+            {name: place[name] for name in texts},
+            [place[name] for name in numbers],
+            fields.decimal_mark(columns),
+            strict,
+        )
+
+    def _top(self, column: int) -> list[str]:
         return [row[column] for row in self._layout.sample if column < len(row)]
 
     def _split(self, data: bytes, first_row: int) -> list[list[str]]:
@@ -81,6 +122,8 @@ class DelimitedFile:
 
     def _by_arrow(self, wanted: _Wanted, block: text.Block) -> Chunk | text.Block:
         """The block's rows, not yet numbered; or the block, if it needs more care."""
+        if not wanted.numbers:
+            return block
         width = max(len(self._layout.sample[0]) if self._layout.sample else 0, self._named_width)
         spare = range(len(self.names), width)  # as when rows end in a delimiter, and the header does not
         types = {str(i): pa.string() for i in (*wanted.texts.values(), *spare)}
@@ -121,7 +164,8 @@ class DelimitedFile:
         """The block's rows, and how many there were with the blank ones."""
         lines = self._split(block.data, first_row)
         rows = {row: line for row, line in enumerate(lines, first_row) if any(line)}
-        x = np.array([self._numbers(wanted, line, row) for row, line in rows.items()])
+        values = [self._numbers(wanted, line, row) for row, line in rows.items()]
+        x = np.array(values).reshape(len(rows), len(wanted.numbers))
         texts = {
             name: fields.tidy(from_list([line[i] for line in rows.values()]))
             for name, i in wanted.texts.items()
@@ -139,7 +183,9 @@ class DelimitedFile:
             try:
                 values.append(fields.number(line[i], wanted.decimal))
             except ValueError as error:
-                raise JemapError(f"{self.path}, row {row}, column {self.names[i]!r}: {error}") from None
+                if wanted.strict:
+                    raise JemapError(f"{self.path}, row {row}, column {self.names[i]!r}: {error}") from None
+                values.append(np.inf)
         return values
 
 

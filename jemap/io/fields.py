@@ -45,19 +45,29 @@ def number(cell: str, decimal: str) -> float:
     return float(plain)
 
 
-def decimal_mark(columns: Sequence[Sequence[str]], where: str) -> str:
-    """Choose between `.` and `,` from a sample of numeric columns, refusing to guess at `1,234`."""
-    commas = [cell for column in columns for cell in column if "," in cell and looks_numeric(cell)]
-    points = [cell for column in columns for cell in column if "." in cell]
-    mark, marked = (",", commas) if len(commas) > len(points) else (".", points)
-    if not marked or not all(map(_MAYBE_THOUSANDS.fullmatch, marked)):
-        return mark
-    if mark == "," or any(map(_mixes_hundreds_and_units, columns)):
+def decimal_mark(columns: Sequence[Sequence[str]]) -> str:
+    """Choose between `.` and `,` from a sample of numeric columns."""
+    return "," if len(_marked(columns, ",")) > len(_marked(columns, ".")) else "."
+
+
+def require_plain_decimals(columns: Sequence[Sequence[str]], where: str) -> None:
+    """Refuse to guess at `1,234`."""
+    marked = _marked(columns, mark := decimal_mark(columns))
+    if (
+        marked
+        and all(map(_MAYBE_THOUSANDS.fullmatch, marked))
+        and (mark == "," or any(map(_mixes_hundreds_and_units, columns)))
+    ):
         raise JemapError(
             f"{where}: the {mark!r} in {marked[0]!r} could mark decimals or thousands; "
             "save the table with decimal points and no marks between thousands"
         )
-    return mark
+
+
+def _marked(columns: Sequence[Sequence[str]], mark: str) -> list[str]:
+    return [
+        cell for column in columns for cell in column if mark in cell and (mark == "." or looks_numeric(cell))
+    ]
 
 
 def _mixes_hundreds_and_units(column: Sequence[str]) -> bool:

@@ -1,5 +1,6 @@
 """Reading chosen columns from Parquet. Element i of a list column `v` is the feature `v[i]`."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +13,8 @@ from jaxtyping import Float
 
 from jemap.errors import JemapError
 from jemap.io.fields import holds_numbers
-from jemap.io.source import Chunk, matrix
-from jemap.tables.arrow import to_numpy
+from jemap.io.source import END_BYTES, Chunk, matrix
+from jemap.tables.arrow import from_list, to_numpy
 from jemap.threads import ahead
 
 BATCH_VALUES = 1 << 22
@@ -22,6 +23,8 @@ SAMPLE_ROWS = 256
 
 class ParquetFile:
     """A Parquet table."""
+
+    typed = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,11 +50,34 @@ class ParquetFile:
         if texts := [field.name for field in self._schema if field.type in (pa.string(), pa.large_string())]:
             with self._reading(), pq.ParquetFile(self.path, pre_buffer=False) as file:
                 sample = next(file.iter_batches(SAMPLE_ROWS, columns=texts))
-            numeric |= {name for name in texts if holds_numbers(sample[name].drop_null().to_pylist())}
+                numeric |= {name for name in texts if holds_numbers(sample[name].drop_null().to_pylist())}
         return [name for name in self.names if name in numeric or name in self._lists]
 
+    def sample(self, texts: Sequence[str], numbers: Sequence[str]) -> Chunk:
+        plain = {field.name for field in self._schema if _is_number(field.type)}
+        wanted = [name for name in dict.fromkeys([*texts, *numbers]) if name in self._schema.names]
+        with self._reading(), pq.ParquetFile(self.path, pre_buffer=False) as file:
+            batches = file.iter_batches(
+                max(SAMPLE_ROWS, BATCH_VALUES // 8 // (len(numbers) + 4)), columns=wanted
+            )
+            batch = next(batches, pa.RecordBatch.from_pylist([], self._schema))
+        x = np.full((batch.num_rows, len(numbers)), np.inf)
+        for column, name in enumerate(numbers):
+            if name in plain:
+                x[:, column] = _floats([batch[name]])[:, 0]
+        with self._reading():
+            return Chunk({name: _as_text(batch[name]) for name in texts}, x, (), 0.0)
+
+    def ends(self) -> bytes:
+        with self._reading(), pa.OSFile(os.fspath(self.path)) as file:
+            return b"%d %b%b" % (
+                file.size(),
+                file.read(END_BYTES),
+                file.read_at(END_BYTES, max(file.size() - END_BYTES, 0)),
+            )
+
     def chunks(self, texts: Sequence[str], features: Sequence[str]) -> Iterator[Chunk]:
-        """Yield the columns `texts` as text or integers and `features` as numbers."""
+        """Yield the columns `texts` as they are stored, and `features` as numbers."""
         if lists := [name for name in texts if name in self._lists]:
             raise JemapError(f"{self.path}: {lists[0]!r} is part of a list, and can only be a feature")
         stored = self._stored(features)
@@ -63,7 +89,8 @@ class ParquetFile:
             for batch in ahead(file.iter_batches(size, columns=list(dict.fromkeys([*texts, *stored])))):
                 rows = range(read + 1, read + 1 + batch.num_rows)
                 read += batch.num_rows
-                names = {name: _as_names(batch[name]) for name in texts}
+                batch.select(list(texts)).validate(full=True)  # Arrow takes the bytes of a string on trust
+                names = {name: batch[name] for name in texts}
                 yield Chunk(names, self._matrix(batch, stored, rows), rows, read / self._rows)
 
     def _matrix(self, batch: pa.RecordBatch, stored: list[str], rows: range) -> Float[np.ndarray, "N D"]:
@@ -113,7 +140,7 @@ class ParquetFile:
             yield
         except MemoryError:
             raise
-        except (OSError, pa.ArrowException) as error:
+        except (OSError, UnicodeError, pa.ArrowException) as error:
             raise JemapError(f"cannot read {self.path} as Parquet: {error}") from error
 
 
@@ -140,7 +167,6 @@ def _floats(columns: Sequence[pa.Array]) -> Float[np.ndarray, "N D"]:
     return matrix(columns)
 
 
-def _as_names(column: pa.Array) -> pa.Array:
-    if pa.types.is_floating(column.type):  # as when pandas has stored whole numbers with gaps
-        column = pc.if_else(pc.is_nan(column), pa.nulls(len(column), column.type), column)
-    return column if pa.types.is_integer(column.type) else column.cast(pa.string())
+def _as_text(column: pa.Array) -> pa.Array:
+    """Enough to tell values apart, in a column of any type."""
+    return from_list([str(value) for value in column.to_pylist()])

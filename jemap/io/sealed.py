@@ -14,7 +14,6 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -37,10 +36,10 @@ class _Sink:
     closed = False
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.crc = file, 0
+        self.file, self.crc, self.size = file, 0, 0
 
     def write(self, data: Any) -> None:
-        self.file.write(data)
+        self.size += self.file.write(data)
         self.crc = zlib.crc32(data, self.crc)
 
 
@@ -49,19 +48,21 @@ class Writer:
 
     def __init__(self, file: BinaryIO, schema: pa.Schema, background: Executor) -> None:
         self.arrays: dict[str, Any] = {}
+        self.identity = 0, 0  # once it is sealed, as `Reader` gives it
         self._file, self._sink, self._background = file, _Sink(file), background
         self._parquet = pq.ParquetWriter(
             self._sink, schema, compression="none", use_dictionary=False, write_statistics=False
         )
-        self._ends, self._crcs = [file.tell()], [self._sink.crc]
+        self._ends, self._crcs = [self._sink.size], [self._sink.crc]
         self._syncs: list[Future[None]] = []
 
     def row_group(self, table: pa.Table) -> None:
         self._sink.crc = 0
         self._parquet.write_table(table, row_group_size=len(table))
-        self._ends.append(self._file.tell())
+        self._ends.append(self._sink.size)
         self._crcs.append(self._sink.crc)
-        if self._ends[-1] // _SYNC_EVERY > self._ends[-2] // _SYNC_EVERY:  # let the disk work meanwhile
+        # Let the disk work meanwhile.
+        if self._ends[-1] // _SYNC_EVERY > self._ends[-2] // _SYNC_EVERY and self._file.seekable():
             self._syncs.append(self._background.submit(os.fsync, self._file.fileno()))
 
     def footer(self) -> bytes:
@@ -78,13 +79,14 @@ class Writer:
         tail.write(_SEAL.pack(_MAGIC, VERSION, self._ends[-1]))
         crc = zlib.crc32(footer, zlib.crc32(tail.getbuffer()))
         self._file.writelines([tail.getbuffer(), _CRC.pack(crc), footer])
+        self.identity = crc, self._ends[-1]
         for sync in self._syncs:
             sync.result()
 
 
 @contextmanager
-def writing(path: Path, schema: pa.Schema) -> Iterator[Writer]:
-    with path.open("wb") as file, ThreadPoolExecutor(1) as background:
+def writing(file: BinaryIO, schema: pa.Schema) -> Iterator[Writer]:
+    with ThreadPoolExecutor(1) as background:
         writer = Writer(file, schema, background)
         try:
             yield writer
@@ -130,7 +132,8 @@ class Reader:
             )
         appendix = read(seal_start - start, start)
         rest = seal[: _SEAL.size] + read(length + _END.size, seal_start + seal_size)
-        self._verify(rest, _CRC.unpack_from(seal, _SEAL.size)[0], zlib.crc32(appendix))
+        self.identity = _CRC.unpack_from(seal, _SEAL.size)[0], start  # changes when any byte of the file does
+        self._verify(rest, self.identity[0], zlib.crc32(appendix))
         return appendix
 
     def _verify(self, data: bytes, expected: int, so_far: int = 0) -> None:
@@ -141,7 +144,7 @@ class Reader:
 @contextmanager
 def reading(path: str | os.PathLike[str]) -> Iterator[Reader]:
     try:
-        with pa.OSFile(os.fspath(path)) as file:
+        with pa.OSFile(os.fsencode(path)) as file:
             yield Reader(file, os.fspath(path))
     except OSError as error:
         raise JemapError(

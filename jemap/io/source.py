@@ -14,6 +14,7 @@ from jemap.tables.scales import LARGEST, scale_named
 from jemap.tables.tokens import Columns, Tokens
 from jemap.threads import ahead
 
+END_BYTES = 1 << 20  # of each end of a table, by which it is known again
 _FINITE = f"features must be finite, and within ±{LARGEST:g}"
 
 
@@ -48,6 +49,7 @@ class Source(ABC):
     columns: Columns
     left_out: Counter[str]  # why tokens were left out ("with no F3"), and how many
     used = 0  # tokens given so far
+    digests: list[tuple[str, bytes]]  # each file that has been read, and a hash of what it holds
 
     @abstractmethod
     def describe(self) -> str:
@@ -62,9 +64,10 @@ class Source(ABC):
 
     def rows(self) -> Iterator[Excerpt]:
         """Read all the files, a batch ahead of the caller."""
-        self.left_out, self.used = Counter(), 0
+        self.left_out, self.used, self.digests = Counter(), 0, []
         for rows in ahead(self._read()):
             self.used += len(rows.tokens.x)
+            rows.tokens.x.flags.writeable = False  # so that nobody need copy it to keep it
             yield rows
 
     def tokens(self) -> Iterator[Tokens]:

@@ -2,10 +2,9 @@
 
 import json
 import os
-import pathlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,19 +12,19 @@ from jaxtyping import Float, Int
 
 from jemap.core.prior import Prior
 from jemap.core.scoring import Table
-from jemap.distributed import ALONE, PROCESS, Team, current
+from jemap.distributed import ALONE, Team
 from jemap.errors import JemapError
 from jemap.io import sealed
-from jemap.io.atomic import replacing
 from jemap.report import Report
 from jemap.tables import arrow, names
-from jemap.tables.cells import WHOLE, Cells
+from jemap.tables.cells import Cells
 from jemap.tables.inputs import as_ids
 from jemap.tables.keys import Keys
 from jemap.tables.tokens import Columns
 from jemap.threads import ahead
 
 Path = str | os.PathLike[str]
+Identity = tuple[int, int]  # of one state of a stored file
 
 # Loading one speaker reads one row group. Smaller groups would make the footer the larger cost.
 _GROUP_BYTES = 1 << 21
@@ -62,43 +61,34 @@ class Group(NamedTuple):
     totals: Float[np.ndarray, "cells 1+D"]
 
 
-def save(path: Path, model: StoredModel, cells: Cells | None) -> None:
-    """Profiles that a team has shared out go into one file, or one each if the path has `{process}`."""
-    held = cells or _no_cells(model)
-    team = ALONE if held.part == WHOLE else current()
-    with team.together():
-        groups, kind = ahead(_row_groups(held)), held.names.type
-        if team.size > 1 and PROCESS not in os.fspath(path):
-            kind = names.common_type(team.gather(held.names.type_name, "saving one file"))
-            groups = _at_first(groups, team, held.width)
-            if team.rank:
-                deque(groups, maxlen=0)
-                team.wait("replacing files")
-                return
-        with replacing(team.own(path)) as temporary:
-            _write(temporary, model, groups, kind, has_profiles=cells is not None)
-            team.wait("replacing files")  # if any process cannot write its part, no part is replaced
-
-
-def _write(
-    path: pathlib.Path, model: StoredModel, groups: Iterable[Group], kind: pa.DataType, has_profiles: bool
-) -> None:
-    schema, tokens, prints = _schema(kind), 0.0, [np.zeros(0, np.uint32)]
-    with sealed.writing(path, schema) as file:
+def write(
+    file: BinaryIO | None, model: StoredModel, cells: Cells | None, team: Team = ALONE
+) -> Identity | None:
+    """A team writes the speakers of all its processes to one file, which only process 0 has."""
+    held, tokens, prints = cells or _no_cells(model), 0.0, [np.zeros(0, np.uint32)]
+    groups, kind = ahead(_row_groups(held)), held.names.type
+    if team.size > 1:
+        kind = names.common_type(team.gather(held.names.type_name, "saving one file"))
+        groups = _at_first(groups, team, held.width)
+    if file is None:
+        deque(groups, maxlen=0)
+        return None
+    with sealed.writing(file, schema := _schema(kind)) as writer:
         for keys, heard, labels, totals in groups:
-            columns = [
-                names.spelled(keys, kind),
-                arrow.from_bytes(labels.astype("<i4"), 4 * heard, pa.large_binary()),
-                arrow.from_bytes(
-                    totals.astype("<f8", copy=False), 8 * totals.shape[1] * heard, pa.large_binary()
-                ),
-            ]
-            file.row_group(pa.Table.from_arrays(columns, schema=schema))
+            classes = arrow.from_bytes(labels.astype("<i4"), 4 * heard, pa.large_binary())
+            numbers = arrow.from_bytes(
+                totals.astype("<f8", copy=False), 8 * (1 + held.width) * heard, pa.large_binary()
+            )
+            writer.row_group(
+                pa.Table.from_arrays([names.spelled(keys, kind), classes, numbers], schema=schema)
+            )
             prints.append(names.fingerprints(keys))
             tokens += totals[:, 0].sum()
         firsts = np.cumsum(list(map(len, prints)), dtype=np.int64)
-        file.arrays |= _model_arrays(model, int(firsts[-1]) if has_profiles else None, tokens)
-        file.arrays |= {"fingerprints": np.concatenate(prints), "first_speakers": firsts}
+        writer.arrays |= _model_arrays(model, None if cells is None else int(firsts[-1]), tokens)
+        writer.arrays |= {"fingerprints": np.concatenate(prints), "first_speakers": firsts}
+        writer.arrays |= {"files": held.files} if len(held.files) else {}
+    return writer.identity
 
 
 def _at_first(groups: Iterable[Group], team: Team, width: int) -> Iterator[Group]:
@@ -116,17 +106,16 @@ def _at_first(groups: Iterable[Group], team: Team, width: int) -> Iterator[Group
         yield from (part for part in parts if len(part.keys))
 
 
-def load(path: Path, speakers: Any = None) -> tuple[StoredModel, Cells | None]:
+def load(path: Path, speakers: Any = None) -> tuple[StoredModel, Cells | None, Identity]:
     """A file's model, and any profiles. Given `speakers`, only those are read, if they are there."""
-    if PROCESS in os.fspath(path):
-        path = current().own(path)
     with sealed.reading(path) as file:
         model, stored, _, _ = _header(file)
         if stored is None:
             if speakers is not None:
                 raise JemapError(f"{path} holds a model, and no speakers")
-            return model, None
+            return model, None, file.identity
         cells, edges = _no_cells(model), file.arrays["first_speakers"]
+        cells.files = file.arrays.get("files", cells.files)
         if speakers is None:
             cells.reserve(stored)
             for group in ahead(map(file.row_group, range(len(edges) - 1))):
@@ -137,7 +126,7 @@ def load(path: Path, speakers: Any = None) -> tuple[StoredModel, Cells | None]:
             for index in np.unique(np.searchsorted(edges, np.flatnonzero(candidates), side="right") - 1):
                 group = file.row_group(int(index))
                 _add(cells, group.filter(arrow.from_numpy(wanted.find(group["speaker"]) >= 0)))
-    return model, cells
+    return model, cells, file.identity
 
 
 def describe(path: Path) -> Header:
@@ -146,10 +135,20 @@ def describe(path: Path) -> Header:
         return _header(file)
 
 
-def fingerprints(path: Path) -> np.ndarray:
-    """A hash of each stored speaker's id, without reading the profiles."""
+def holds_profiles(path: Path) -> bool:
     with sealed.reading(path) as file:
-        return file.arrays["fingerprints"]
+        return json.loads(file.arrays["header"].tobytes())["speakers"] is not None
+
+
+def glance(path: Path) -> tuple[Identity, np.ndarray]:
+    """The file's present state, and a hash of each stored speaker's id, without reading the profiles."""
+    with sealed.reading(path) as file:
+        return file.identity, file.arrays["fingerprints"]
+
+
+def same_model(one: StoredModel, other: StoredModel) -> bool:
+    ours, theirs = _model_arrays(one, None, 0), _model_arrays(other, None, 0)
+    return ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
 
 def _model_arrays(model: StoredModel, speakers: int | None, tokens: float) -> dict[str, np.ndarray]:

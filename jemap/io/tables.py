@@ -1,119 +1,87 @@
-"""Tokens from tables: one file, several, or a folder; text or Parquet."""
+"""Tokens from tables: one file, several, or a folder; text, workbooks or Parquet."""
 
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from contextlib import suppress
+from functools import partial, reduce
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jemap.errors import JemapError
-from jemap.io.columns import FILE, FOLDER, Header, key, listing
-from jemap.io.paths import PARQUET_SUFFIXES, find_files, stem
+from jemap.io.choosing import Selection, choose, same_columns
+from jemap.io.columns import in_full, listing
+from jemap.io.outputs import EVALUATION, RESULTS
+from jemap.io.paths import find_files, is_workbook, require_distinct_places
 from jemap.io.source import Chunk, Excerpt, Source, all_usable, first_bad_value
+from jemap.io.table import Table
+from jemap.tables import ids
 from jemap.tables.arrow import from_list, from_numpy, to_numpy
+from jemap.tables.names import Names
 from jemap.tables.tokens import Columns, Tokens
 
-Labels = Literal["required", "optional", "ignored"]
-
-
-class Selection(NamedTuple):
-    """What to take from the input. Whatever is left unsaid is found from the columns' names."""
-
-    speaker: tuple[str, ...] = ()
-    label: str | None = None
-    features: tuple[str, ...] = ()
-    classes: tuple[str, ...] = ()  # rows with any other label are left out
-    keep: tuple[str, ...] = ()  # columns to pass on in `Excerpt.names`
-    labels: Labels = "required"  # if required, rows with no label are left out
-    scale: str | None = None  # values that it cannot take are refused
-    usual: Columns = Columns()  # a model's columns, which come before the obvious ones
-
-
-class TableFile(Protocol):
-    """One open table, of any format."""
-
-    path: Path
-    names: list[str]
-
-    def numeric_columns(self) -> list[str]: ...
-
-    def chunks(self, texts: Sequence[str], features: Sequence[str]) -> Iterator[Chunk]: ...
+SAMPLE_FILES = 8
 
 
 class Tables(Source):
     """Tokens from tables. The first file settles the features, which the others must have too."""
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]], selection: Selection = Selection()) -> None:  # noqa: B008
-        self.paths, self.left_out, self._selection = find_files(paths), Counter(), selection
-        self._mine = self.paths
-        self._unread: TableFile | None = None
-        first = self._unread = open_table(self.paths[0])
-        header = Header(str(first.path), first.names)
-        speaker, label = self._speaker_and_label(header, selection.usual)
-        taken = [*speaker, label or ""]
-        if selection.labels == "ignored":  # a column of digit labels is still no feature
-            taken.append(header.label(selection.label, required=False) or "")
-        features = header.features(selection.features, taken)
-        usual = selection.usual.features
-        if usual and (not features or set(map(key, features)) == set(map(key, usual))):
-            features = tuple(map(header.find, usual))  # in the model's order, however they were asked for
-        features = features or header.obvious_features(first.numeric_columns(), taken)
-        self.columns = Columns(features, speaker, label)
-        chosen = {*taken, *features}
-        guessed = not (selection.features or usual)
-        self._unused = [name for name in first.names if guessed and name and name not in chosen]
+        self.left_out, self._selection = Counter(), selection
+        self.paths, self._passed_over = _tables_of_tokens(find_files(paths), selection.sheet)
+        self._mine, first = self.paths, Table(self.paths[0], selection.sheet)
+        self._unread: Table | None = first
+        spread = self.paths[1 :: 1 + len(self.paths) // SAMPLE_FILES]
+        others = (
+            Table(path, selection.sheet) for path in spread if path.is_file()
+        )  # a pipe is read only once
+        self.columns, reasons = choose(first, others, selection, len(self.paths) > 1)
+        require_distinct_places(self.paths, self.columns.speaker)
+        used = {*self.columns.speaker, self.columns.label, *(self.columns.features or ())}
+        unused = [] if selection.features or selection.usual.features else first.header.names
+        self._unused = [
+            name + f" ({reasons.get(name)})" * (name in reasons)
+            for name in unused
+            if name and name not in used
+        ]
 
     def describe(self) -> str:
         features, speaker, label = self.columns
         files = self.paths[0] if len(self.paths) == 1 else f"{len(self.paths):,} files"
-        unused = f"; not used: {listing(self._unused, 8)}" if self._unused else ""
         return (
             f"Reading {files}. Speaker: {listing(speaker)}; label: {listing([label or ''])}; "
-            f"features: {listing(features or (), 8)}{unused}"
+            f"features: {in_full(features or ())}"
+            + f"; not used: {listing(self._unused)}" * bool(self._unused)
+            + f"\nNot read, since they are not tokens: {listing(map(str, self._passed_over), 8)}"
+            * bool(self._passed_over)
         )
 
     def share(self, rank: int, size: int) -> None:
         self._mine, self._unread = self.paths[rank::size], None if rank else self._unread
 
-    def _speaker_and_label(self, header: Header, usual: Columns) -> tuple[tuple[str, ...], str | None]:
-        asked = self._selection
-        speaker = tuple(map(header.find, asked.speaker)) or header.speaker(usual.speaker)
-        if asked.labels == "ignored":
-            return speaker, None
-        if asked.label:
-            return speaker, header.find(asked.label)
-        return speaker, header.label(usual.label, required=asked.labels == "required")
-
     def _read(self) -> Iterator[Excerpt]:
+        asked = self._selection
         for index, path in enumerate(self._mine):
-            file, self._unread = self._unread or open_table(path), None
-            header = Header(str(path), file.names)
-            speaker, label = self._speaker_and_label(header, self.columns)
-            features = tuple(map(header.find, self.columns.features or ()))
-            columns, keep = Columns(features, speaker, label), list(map(header.find, self._selection.keep))
-            constants = {FILE: stem(path), FOLDER: path.absolute().parent.name}
-            texts = dict.fromkeys([*speaker, *([label] if label else []), *keep])
-            stored = [name for name in texts if name not in constants and name not in features]
-            for chunk in file.chunks(stored, features):
-                for name in texts.keys() & features:
-                    values = chunk.x[:, features.index(name)]
-                    chunk.texts[name] = from_numpy(values, ~np.isnan(values))
-                for name in constants.keys() & texts:
-                    chunk.texts[name] = pa.repeat(from_list([constants[name]])[0], len(chunk.x))
-                rows = self._sift(chunk, columns, path)
-                kept = dict(zip(self._selection.keep, map(chunk.texts.get, keep), strict=True))
+            table, self._unread = self._unread or Table(path, asked.sheet), None
+            columns, keep = same_columns(table, asked, self.columns), list(map(table.header.find, asked.keep))
+            named = [*columns.speaker, *filter(None, [columns.label])]
+            for chunk in table.chunks([*dict.fromkeys(named + keep)], columns.features or ()):
+                rows = self._sift(table, chunk, columns)
+                kept = {name: _kept(table, chunk, own) for name, own in zip(asked.keep, keep, strict=True)}
                 yield rows._replace(names=rows.names | kept, done=(index + chunk.done) / len(self._mine))
+            self.digests.append((str(path), table.digest(named)))
 
-    def _sift(self, chunk: Chunk, columns: Columns, path: Path) -> Excerpt:
+    def _sift(self, table: Table, chunk: Chunk, columns: Columns) -> Excerpt:
         """Refuse bad values, and set aside and count the rows that cannot be used."""
         x, features, asked = chunk.x, columns.features or (), self._selection
-        speakers = _joined([chunk.texts[name] for name in columns.speaker])
-        labels = _null_if_empty(chunk.texts[columns.label]) if columns.label else None
+        known_speakers, classes = asked.known
+        speakers = _joined([_ids(table, chunk, name, known_speakers) for name in columns.speaker])
+        if asked.classes and classes is None:
+            classes = Names(from_list(asked.classes))
+        labels = _ids(table, chunk, columns.label, classes) if columns.label else None
         usable = np.ones(len(x), bool)
 
         def leave_out(mask: np.ndarray, why: str) -> None:
@@ -129,9 +97,7 @@ class Tables(Source):
             leave_out(to_numpy(pc.and_not(labels.is_valid(), wanted)), "of other classes")
         if not all_usable(x, asked.scale):
             if bad := first_bad_value(np.where(usable[:, None], x, np.nan), asked.scale, may_be_missing=True):
-                raise JemapError(
-                    f"{path}, row {chunk.rows[bad.row]}, column {features[bad.column]!r}: {bad.cause}"
-                )
+                raise JemapError(f"{_cell(table, chunk, features[bad.column], bad.row)}: {bad.cause}")
             missing = np.isnan(x)
             for column in np.flatnonzero(missing.any(axis=0)):
                 leave_out(missing[:, column], f"with no {features[column].partition('[')[0]}")
@@ -144,27 +110,61 @@ class Tables(Source):
         return Excerpt(tokens, usable, names, chunk.done)
 
 
-def open_table(path: Path) -> TableFile:
-    # Each format's libraries are imported only for a file that needs them.
-    if path.suffix.lower() in PARQUET_SUFFIXES:
-        from jemap.io.parquet import ParquetFile
+def _tables_of_tokens(found: dict[Path, bool], sheet: str | None) -> tuple[list[Path], list[Path]]:
+    """The files to read, and those passed over: jemap's results, and any workbook of notes in a folder.
 
-        return ParquetFile(path)
-    from jemap.io.delimited import DelimitedFile
+    Results that are named, with no other table, are meant as tokens.
+    """
 
-    return DelimitedFile(path)
+    def is_other(path: Path) -> bool:
+        if is_workbook(path) and not found[path] and not all(map(is_workbook, found)):
+            with suppress(JemapError):
+                return not Table(path, sheet).header.labels(None)
+        return path.is_file() and (RESULTS.is_in(path) or EVALUATION.is_in(path))
+
+    others = dict.fromkeys(filter(is_other, found))
+    if len(others) < len(found):
+        return [path for path in found if path not in others], [*others]
+    if not all(found.values()):
+        raise JemapError(
+            f"there are no tokens, only results that jemap wrote: {listing(map(str, others), 8)}"
+        )
+    return [*found], []
 
 
-def _null_if_empty(names: pa.Array) -> pa.Array:
-    if pa.types.is_integer(names.type) or pc.min(lengths := pc.binary_length(names)).as_py():
-        return names
-    return pc.if_else(lengths.cast(pa.bool_()), names, pa.nulls(len(names), names.type))
+def _cell(table: Table, chunk: Chunk, column: str, row: int) -> str:
+    return f"{table.path}, row {chunk.rows[row]}, column {column!r}"
+
+
+def _ids(table: Table, chunk: Chunk, column: str, known: Names | None) -> pa.Array:
+    """Null where a cell is empty."""
+    where = partial(_cell, table, chunk, column)
+    found = ids.canonical(chunk.texts[column], where)
+    if pa.types.is_integer(found.type):
+        return found
+    found = found.cast(pa.string())
+    found = found if table.typed or column.startswith("@") else ids.from_text(found, known, where)
+    if pc.min(lengths := pc.binary_length(found)).as_py():
+        return found
+    return pc.if_else(lengths.cast(pa.bool_()), found, pa.nulls(len(found), found.type))
+
+
+def _kept(table: Table, chunk: Chunk, column: str) -> pa.Array:
+    """Numbers as they are, and anything else as text."""
+    values = chunk.texts[column]
+    if (
+        pa.types.is_floating(values.type)
+        or pa.types.is_integer(values.type)
+        or pa.types.is_decimal(values.type)
+    ):
+        return values
+    return ids.canonical(values, partial(_cell, table, chunk, column)).cast(pa.string())
 
 
 def _joined(parts: list[pa.Array]) -> pa.Array:
     """One id from several columns, as `a/b`. A slash within a part is escaped, so that ids stay distinct."""
     if len(parts) == 1:
-        return _null_if_empty(parts[0])
-    texts = [_null_if_empty(part).cast(pa.string()) for part in parts]
+        return parts[0]
+    texts = [part.cast(pa.string()) for part in parts]
     escaped = [reduce(lambda t, c: pc.replace_substring(t, c, "\\" + c), "\\/", text) for text in texts]
     return pc.binary_join_element_wise(*escaped, from_list(["/"])[0])

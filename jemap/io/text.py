@@ -1,7 +1,9 @@
 """A text table as blocks of whole rows, and the layout that its first rows show."""
 
+import codecs
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -10,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import webencodings
 
 from jemap.errors import JemapError
 from jemap.io.columns import is_known
@@ -20,6 +21,14 @@ from jemap.io.paths import CODECS
 BLOCK_BYTES = 4 << 20
 LONGEST_ROW = 64 << 20
 SAMPLE_ROWS, SAMPLE_BYTES, FEWEST_ROWS = 200, 1 << 12, 20
+ENCODINGS = {
+    "utf_8": "utf_8_sig",
+    "utf_16": "utf_16",
+    "cp1252": "cp1252",
+}  # and the codec that drops its mark
+_NOT_TEXT = (
+    "is not text in UTF-8, in Windows-1252, or in UTF-16 with a byte-order mark; save it as CSV in UTF-8"
+)
 
 
 class Block(NamedTuple):
@@ -39,32 +48,41 @@ class Layout(NamedTuple):
 
 
 def blocks(path: Path) -> Iterator[Block]:
-    """Read a file, compressed or not, in UTF-8 or in the encoding that its byte-order mark gives."""
-    decoder = webencodings.IncrementalDecoder("utf-8", errors="strict")
+    """Read a file, compressed or not, in any of `ENCODINGS`."""
+    decoder, codec, rest = None, CODECS.get(path.suffix.lower()), b""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    codec = CODECS.get(path.suffix.lower())
-    rest = b""
     try:
         with path.open("rb") as file:
             size = path.stat().st_size if path.is_file() else 0
             stream = pa.input_stream(file, compression=codec) if codec else file
             while raw := stream.read(BLOCK_BYTES):
-                data = rest + newlines.decode(decoder.decode(raw)).encode()
+                if decoder is None and not raw.isascii():
+                    decoder = codecs.getincrementaldecoder(_encoding(raw))()
+                data = rest + newlines.decode(decoder.decode(raw) if decoder else raw.decode()).encode()
                 end = _end_of_rows(data)
                 rest = data[end:]
                 if len(rest) > LONGEST_ROW:
                     raise JemapError(f"{path} has a row of over {LONGEST_ROW >> 20} MB; is it a table?")
                 if end:
                     yield Block(data[:end], file.tell() / size if size else 0.0)
-            rest += newlines.decode(decoder.decode(b"", final=True), final=True).encode()
+            rest += newlines.decode(decoder.decode(b"", final=True) if decoder else "", final=True).encode()
     except UnicodeDecodeError as error:
-        raise JemapError(
-            f"{path} is not text in UTF-8, nor in UTF-16 with a byte-order mark; save it as CSV in UTF-8"
-        ) from error
-    except OSError as error:
-        raise JemapError(f"cannot read {path}: {error.strerror or error}") from error
+        raise JemapError(f"{path} {_NOT_TEXT}") from error
+    except (OSError, pa.ArrowException) as error:
+        raise JemapError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     if rest:
         yield Block(rest.removesuffix(b"\n") + b"\n", 1.0)
+
+
+def _encoding(block: bytes) -> str:
+    """The first of `ENCODINGS` that reads the block. Left to guess, the library takes IPA for other alphabets."""
+    from charset_normalizer import from_bytes
+
+    if len(block) == BLOCK_BYTES and b"\0" not in block:
+        block = block.rstrip(bytes(range(128, 256))) or block  # it may end within a character
+    found = from_bytes(block, cp_isolation=list(ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
+    possible = {name for match in found for name in match.could_be_from_charset}
+    return next((codec for name, codec in ENCODINGS.items() if name in possible), "utf_8_sig")
 
 
 def count(data: bytes, character: str, end: int | None = None) -> int:
@@ -107,14 +125,24 @@ def find_layout(data: bytes, where: str) -> Layout:
     if not filled:
         raise JemapError(f"{where} is empty")
     if "\0" in filled[0]:
-        raise JemapError(f"{where} is not text in UTF-8, nor in UTF-16 with a byte-order mark")
-    # Commas come after the others, since they also serve as decimal marks.
-    delimiter = next((d for d in "\t;,| " if 2 * sum(d in line for line in filled) > len(filled)), ",")
+        raise JemapError(f"{where} {_NOT_TEXT}")
+    delimiter = _delimiter(filled)
     rows = [_cells(line, delimiter) for line in lines]
     header = _header_index(rows)
     below = "\n".join(lines[header + 1 :])
     sample = [row for row in split_rows(below, delimiter, where, header + 2) if any(row)]
     return Layout(delimiter, rows[header], header + 1, sample)
+
+
+def _delimiter(lines: list[str]) -> str:
+    """One that most lines have, and best of all one that sets off a speaker's or a label's column."""
+    # Commas come after the others, since they also serve as decimal marks.
+    usual = [mark for mark in "\t;,| " if 2 * sum(mark in line for line in lines) > len(lines)] or [","]
+    for line in lines[:FEWEST_ROWS] if usual[1:] else ():
+        for mark in usual:
+            if mark != " " and len(cells := _cells(line, mark)) > 2 and any(map(is_known, cells)):
+                return mark
+    return usual[0]
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

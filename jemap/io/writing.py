@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from jemap.io.atomic import replacing
+from jemap.io import outputs
 from jemap.io.fields import escape_formulas
 from jemap.io.paths import CODECS, PARQUET_SUFFIXES
 from jemap.tables.arrow import from_list
@@ -23,11 +23,11 @@ CELLS_AT_ONCE = 1 << 19
 def write_table(batches: pa.RecordBatchReader, path: Path) -> None:
     """Write Parquet or TSV if the name asks for it, or else CSV. A failure leaves any old file whole."""
     suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
-    with replacing(path) as temporary:
+    with outputs.writing(path, outputs.RESULTS) as file:
         if path.suffix.lower() in PARQUET_SUFFIXES:
-            _write_parquet(batches, temporary)
+            _write_parquet(batches, file)
         else:
-            with pa.output_stream(temporary, CODECS.get(path.suffix.lower())) as stream:
+            with pa.output_stream(file, CODECS.get(path.suffix.lower())) as stream:
                 write_csv(batches, stream, "\t" if ".tsv" in suffixes else ",")
 
 
@@ -70,11 +70,11 @@ def _format(batch: pa.RecordBatch, delimiter: str) -> pa.Buffer:
     return text.getvalue()
 
 
-def _write_parquet(batches: pa.RecordBatchReader, path: Path) -> None:
+def _write_parquet(batches: pa.RecordBatchReader, file: BinaryIO) -> None:
     import pyarrow.parquet as pq
 
     # Measured values seldom repeat, so a dictionary of them only costs time.
     repeating = [field.name for field in batches.schema if not pa.types.is_floating(field.type)]
-    with pq.ParquetWriter(path, batches.schema, use_dictionary=repeating) as writer:
+    with pq.ParquetWriter(file, batches.schema, use_dictionary=repeating) as writer:
         for batch in ahead(batches):
             writer.write_batch(batch)

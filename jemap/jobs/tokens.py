@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from jemap.batching.chunks import TokenJob, map_tokens
 from jemap.batching.pieces import in_pieces
@@ -16,32 +16,18 @@ from jemap.batching.programs import computing, program
 from jemap.batching.retries import each_solver, kept
 from jemap.batching.tiles import Tiling
 from jemap.core import soft_labels
-from jemap.core.decision import Costs
+from jemap.core.decision import Costs, Judged, judge
 from jemap.core.namespace import Array
 from jemap.core.posterior import Posterior
-from jemap.core.scoring import Classifier, Predictive, Rule, probabilities, require_scored, scores
+from jemap.core.scoring import Classifier, Predictive, Rule, require_scored
 from jemap.core.stats import Stats, accumulate
 from jemap.groups import Groups, Rows, offsets_of
+from jemap.jobs import Known
 from jemap.jobs.posteriors import unsolvable
 from jemap.solvers import choose
 from jemap.solvers.base import Solver, Want, Work
 
 COUNTS_AT_ONCE = 1 << 24
-
-
-class Known(NamedTuple):
-    """A job's speakers, and what is known of them by their ids. It is gathered a few speakers at a time."""
-
-    speakers: Groups
-    counts: Callable[[Rows], Float[np.ndarray, "P C"]]
-    stats: Callable[[Rows], Stats]
-
-
-class Judged(NamedTuple):
-    decision: Int[Array, " N"]
-    probability: Float[Array, " N"]  # of the likeliest class
-    distance: Float[Array, " N"]  # squared, from the mean of the token's label; NaN if it has none
-    probabilities: Float[Array, "N C"]  # with no columns unless they are asked for
 
 
 class Shared(NamedTuple):
@@ -64,37 +50,27 @@ def classify(
     x: Float[np.ndarray, "N D"],
     labels: Rows,
     costs: Costs,
-    columns: int,
-) -> Judged:
-    """Judge tokens that are in the model's coordinates, keeping so many `columns` of their probabilities."""
-    judged = Judged(
-        np.empty(len(x), np.int32), np.empty(len(x)), np.empty(len(x)), np.empty((len(x), columns))
-    )
+    into: Judged,
+) -> None:
+    """Judge tokens that are in the model's coordinates."""
 
     def give(_: Rows, tokens: Rows, __: None, found: Judged) -> None:
-        for whole, part in zip(judged, found, strict=True):
-            whole[tokens] = part
+        into.put(tokens, found)
 
-    job = TokenJob(partial(_classify_chunk, columns=columns), known.stats, (x, labels), give, divisible=True)
+    function = partial(_classify_chunk, columns=into.probabilities.shape[1])
+    job = TokenJob(function, known.stats, (x, labels), give, divisible=True)
     _run(job, classifier, costs, known.speakers, lambda some: known.counts(some.ids))
-    require_scored(judged.probability)
-    return judged
 
 
 @program
 def _classify_chunk(
     shared: Shared, stats: Stats, sizes: Array, tokens: tuple, *, piece: int, tiling: Tiling, columns: int
 ) -> tuple[tuple, Judged]:
-    def judge(predictive: Predictive, x: Float[Array, "T D"], labels: Int[Array, " T"]) -> Judged:
-        log_density, distances = scores(shared.rule, predictive, x)
-        found = probabilities(log_density, shared.class_probs)
-        distance = jnp.where(labels >= 0, distances[jnp.arange(len(x)), labels], jnp.nan)
-        return Judged(
-            shared.extra.decide(found).astype(jnp.int32), found.max(-1), distance, found[:, :columns]
-        )
+    def of_tile(*tile: Any) -> Judged:
+        return judge(shared.rule, shared.class_probs, shared.extra, *tile).keeping(columns)
 
     ok, predictives = in_pieces(shared.predictive, stats, piece, (sizes > 0).sum())
-    return (ok, None), tiling.map(judge, predictives, sizes, tokens)
+    return (ok, None), tiling.map(of_tile, predictives, sizes, tokens)
 
 
 def guess_labels(

@@ -43,7 +43,7 @@ def estimate_noise(cells: Averages, kind: str, plain: bool, spread: Float[np.nda
         scatter *= ASSUMED_SHARE
     pooled = scatter.sum((0, 1)) / max(repeats.sum(), 1)
     # A feature that no speaker ever varies within a class, or too few tokens, would leave it singular.
-    if np.linalg.eigvalsh(pooled / np.sqrt(np.outer(spread, spread)))[0] < 1e-9:
+    if np.linalg.eigvalsh(pooled / np.outer(spread**0.5, spread**0.5))[0] < 1e-9:
         pooled = pooled + np.diag(spread) * (0.1 if repeats.sum() < 2 * features else 1e-6)
         pulls = np.full(classes, 5.0 * features)
     elif kind == "tied":

@@ -57,7 +57,7 @@ def learn_projection(sample: Batch, origins: Float[np.ndarray, "C D"], wide: boo
     varying = np.flatnonzero(np.abs(centred).max(0) > 1e-12 * np.abs(sample.x[0]) + 1e-140)
     if len(varying) == 0:
         raise JemapError(
-            "every feature is constant, so there is nothing to tell classes or speakers apart by"
+            "every feature is constant, or varies by under 1e-140, so nothing tells classes or speakers apart"
         )
     axes = min(classes - 1 + SPEAKER_AXES, MOST_AXES, max(WIDE, int((2**26 / classes) ** 0.5)))
     if len(varying) <= max(WIDE, axes) or not wide:

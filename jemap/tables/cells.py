@@ -1,17 +1,18 @@
 """A cell is the count and the sum of one speaker's tokens in one class. Profiles are a table of them."""
 
+import threading
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt64
 
 from jemap.core.stats import Stats, add_by
 from jemap.errors import JemapError
 from jemap.groups import Rows, cuts, offsets_of
 from jemap.tables import arrow
-from jemap.tables.keys import KeyIndex, with_room
+from jemap.tables.keys import KeyIndex, hashed, with_room
 from jemap.tables.names import Ids, Names, holders
 
 # Up to this many numbers a speaker, room for unheard classes costs less than finding the heard ones.
@@ -41,7 +42,8 @@ class Cells:
     """Counts and sums that grow in place, at a cost that depends only on what is added.
 
     A speaker keeps their row for good. A row's stamp is 0 once it is deleted, and otherwise moves
-    whenever its totals do, so that a live loop can tell when to look again.
+    whenever its totals do, so that a live loop can tell when to look again. Whoever reads or changes cells that
+    other threads can see holds their `lock`.
     """
 
     def __init__(self, classes: int, width: int, part: Part = WHOLE) -> None:
@@ -49,12 +51,18 @@ class Cells:
         self.names = Names()
         self.totals: Float[np.ndarray, "cells 1+D"] = np.zeros((0, 1 + width))  # a count, then the sums
         self.stamps = np.zeros(0, np.int64)
-        self.clock = 0
+        self.files: UInt64[np.ndarray, "F 3"] = np.zeros(
+            (0, 3), np.uint64
+        )  # that went in; see `cli/repeats.py`
+        self.clock, self.lock = 0, threading.RLock()
         self._size = 0
         self._index: KeyIndex | None = KeyIndex() if classes * (1 + width) > _GRID_LIMIT else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"totals": self.used, "stamps": self.stamps[: len(self.names)]}
+        return vars(self) | {"totals": self.used, "stamps": self.stamps[: len(self.names)], "lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.RLock())
 
     @property
     def rows(self) -> Rows:
@@ -180,6 +188,24 @@ class Cells:
             sums[cells[piece]] = totals[:, 1:] if projection is None else totals[:, 1:] @ projection
         return Stats(counts.reshape(-1, self.classes), sums.reshape(-1, self.classes, width))
 
+    def digests(self) -> UInt64[np.ndarray, " P"]:
+        """A hash of the totals in each of `rows`. It is 1 for a speaker with no tokens."""
+        found, bits = np.ones(len(self.names), np.uint64), self.used.view(np.uint64)
+        odd = 2 * np.random.default_rng(0).integers(2**63, size=1 + self.width, dtype=np.uint64) + 1
+        for start in range(0, len(bits), step := 1 + _MERGED_BYTES // odd.nbytes):
+            piece = bits[start : start + step]
+            slots = np.arange(start, start + len(piece), dtype=np.uint64)
+            rows, labels = np.divmod(
+                slots if self._index is None else self._index.keys[slots, 0], self.classes
+            )
+            mixed = hashed(np.column_stack([piece @ odd, piece[:, 0] + labels]))
+            np.add.at(found, rows, mixed * (piece[:, 0].view(np.float64) > 0))
+        return found[self.rows]
+
+    def hold_files(self, files: UInt64[np.ndarray, "F 3"]) -> None:
+        if len(files):
+            self.files = np.unique(np.concatenate([self.files, files]), axis=0)
+
     def merge(
         self,
         other: "Cells",
@@ -188,6 +214,7 @@ class Cells:
         only: Rows | None = None,
     ) -> None:
         """Add another's totals. Its class k is class relabel[k] here, and features[d] there is d here."""
+        self.hold_files(other.files)
         self.reserve(len(other.names if only is None else only))
         for theirs, (owners, labels, their_slots) in other.blocks(_MERGED_BYTES, _MERGED_BYTES, only):
             totals = other.totals.take(their_slots, axis=0)

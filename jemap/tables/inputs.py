@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +14,7 @@ from jaxtyping import Float
 
 from jemap.core.checks import as_floats
 from jemap.errors import JemapError
-from jemap.tables import arrow
+from jemap.tables import arrow, ids
 from jemap.tables.names import Ids
 from jemap.tables.tokens import Soft, Tokens
 
@@ -80,21 +83,23 @@ def refuse_column_names(x: Any, labels: Any, speakers: Any) -> None:
             raise JemapError(f"{value!r} names a column: pass the column itself, as in frame[{value!r}]")
 
 
-def without_ids(x: Any, *ids: Any) -> Any:
-    """A frame less the columns that were also given as labels or speakers, which may be numbers."""
-    names = column_names(x) or []
-    given = [name for one in ids if (name := name_of(one)) in names and np.array_equal(x[name], one)]
-    return {name: x[name] for name in names if name not in given} if given else x
-
-
 def as_matrix(x: Any, features: Features = None) -> tuple[Float[np.ndarray, "N D"], Features]:
     """The tokens, and their features' names if they have any. A frame is searched for `features`."""
     names = column_names(x)
+    if names is None and hasattr(type(x), "schema") and hasattr(x, "__arrow_c_stream__"):
+        return as_matrix(pa.table(x), features)
     if names is None and (hasattr(x, "__arrow_c_stream__") or isinstance(x, pa.Array)):
         name = name_of(x) or "x"
         matrix, found = _stack({name: x})
         return matrix, found if name_of(x) else None
+    if names is not None and features and not all(isinstance(name, str) for name in names):
+        spelled = {str(name): name for name in names}  # as a fit names the columns that have only numbers
+        if spelled.keys() >= set(source_columns(features, [*spelled])):
+            return as_matrix({text: x[name] for text, name in spelled.items()}, features)
     if names is None or not all(isinstance(name, str) for name in names):
+        if isinstance(x, Mapping) and not _is_sparse(x):
+            return _stack(dict(x))[0], None
+        x = x.toarray() if _is_sparse(x) else x
         matrix = x if type(x) is np.ndarray and x.dtype == np.float32 else as_floats("features", x)
         if matrix.ndim != 2:
             hint = "; use x[:, None] for one feature, or [x] for one token" if matrix.ndim == 1 else ""
@@ -115,11 +120,25 @@ def source_columns(features: Sequence[str], present: Sequence[str] = ()) -> list
 
 
 def column_names(frame: Any) -> list[Any] | None:
-    if isinstance(frame, Mapping):
+    if hasattr(type(frame), "collect") or hasattr(type(frame), "compute"):
+        remedy = "collect" if hasattr(type(frame), "collect") else "compute"
+        raise JemapError(f"a lazy {type(frame).__name__} holds no rows yet: pass its .{remedy}()")
+    if isinstance(frame, Mapping) and not _is_sparse(frame):
         return list(frame)
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return list(frame.column_names)
     return list(frame.columns) if hasattr(type(frame), "columns") else None
+
+
+def _is_sparse(matrix: Any) -> bool:
+    return hasattr(type(matrix), "tocsr")
+
+
+def private(tokens: Tokens) -> Tokens:
+    """A stream's batch, as a copy if its maker could fill the same arrays again while they are still in use."""
+    x, _, _, weights = tokens
+    weights = None if weights is None else weights.copy()
+    return tokens._replace(x=x.copy() if x.flags.writeable else x, weights=weights)
 
 
 def name_of(series: Any) -> str | None:
@@ -129,19 +148,14 @@ def name_of(series: Any) -> str | None:
 
 def as_ids(values: Any, what: str, size: int = 1) -> Ids:
     """Labels or speaker ids, null where missing. A single one is repeated `size` times."""
-    if values is None or isinstance(values, str | bytes | int | float | np.generic):
+    if values is None or isinstance(values, str | bytes | int | float | np.generic | UUID | Decimal):
         codes = arrow.from_numpy(np.zeros(size, np.int8))
         return pa.DictionaryArray.from_arrays(codes, as_ids([values], what))
     try:
-        ids = arrow.whole(_as_arrow(_flat(values)))
-        if pa.types.is_dictionary(ids.type) and ids.dictionary.null_count:
-            ids = ids.dictionary_decode()
-        if pa.types.is_floating(ids.type):  # what pandas makes of integers once one is missing
-            numbers = arrow.to_numpy(ids, np.nan)
-            return arrow.from_numpy(numbers, ~np.isnan(numbers)).cast(pa.int64())
+        column = arrow.whole(as_arrow(_flat(values)))
     except (*_ARROW_ERRORS, TypeError) as error:
         raise JemapError(f"{what} must be all strings or all integers, in one column: {error}") from error
-    return ids
+    return ids.canonical(column, f"{what}, row {{}}".format)
 
 
 def _as_labels(labels: Any, size: int, classes: Any) -> Ids | Soft | None:
@@ -153,7 +167,7 @@ def _as_labels(labels: Any, size: int, classes: Any) -> Ids | Soft | None:
         return Soft(np.column_stack([as_floats("probabilities", labels[name]) for name in names]), names)
     nested = isinstance(labels, list | tuple) and labels and np.ndim(labels[0]) == 1
     if nested or getattr(labels, "ndim", 1) == 2:
-        return Soft(labels if hasattr(labels, "tocsr") else as_floats("probabilities", labels), classes)
+        return Soft(labels.tocsr() if _is_sparse(labels) else as_floats("probabilities", labels), classes)
     return as_ids(labels, "labels", size)
 
 
@@ -164,22 +178,36 @@ def _flat(values: Any, unless: Any = ()) -> Any:
     return values[:, 0] if isinstance(values, np.ndarray) and values.shape[1:] == (1,) else values
 
 
-def _as_arrow(values: Any) -> Ids:
+def as_arrow(values: Any) -> Ids:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    if hasattr(values, "__arrow_c_stream__"):
+    if hasattr(values, "__arrow_c_stream__") and str(getattr(values, "dtype", "")).lower() != "object":
         return pa.chunked_array(values)
+    if np.ma.isMaskedArray(values):
+        column = as_arrow(values.data)
+        return pc.if_else(
+            arrow.from_numpy(np.ma.getmaskarray(values)), pa.nulls(len(column), column.type), column
+        )
     if not hasattr(values, "__array__"):
-        values = list(values)
-        few_names = len(values) <= 64 and {type(value) for value in values} in ({str}, {int})
-        return arrow.from_list(values) if few_names else pa.array(values, from_pandas=True)
+        return _from_objects(list(values))
     values = np.asarray(values)
     if values.ndim == 1 and values.dtype.kind in "biuf":
         return arrow.from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False))
     if values.ndim == 1 and values.dtype.kind == "U" and values.size:
         return _from_fixed_width(values)
+    return _from_objects(values.astype(object))
+
+
+def _from_objects(values: Any) -> pa.Array:
+    """Arrow has no type for an integer of over 64 bits, and its older versions have none for a UUID."""
+    kinds = set(map(type, values[:65]))
+    if len(values) <= 64 and (kinds == {str} or (kinds == {int} and max(map(abs, values)) < 2**63)):
+        return arrow.from_list(list(values))
+    if UUID not in kinds:
+        with suppress(OverflowError):
+            return pa.array(values, from_pandas=True)
     return pa.array(
-        values.astype(object), pa.string() if values.dtype.kind == "S" else None, from_pandas=True
+        [str(one) if isinstance(one, int | np.integer | UUID) else one for one in values], from_pandas=True
     )
 
 
@@ -207,9 +235,11 @@ def _stack(columns: dict[str, Any]) -> tuple[Float[np.ndarray, "N D"], tuple[str
     names: list[str] = []
     for name, column in columns.items():
         try:
-            values = _numbers(arrow.whole(_as_arrow(column)))
+            values = _numbers(arrow.whole(as_arrow(column)))
         except (*_ARROW_ERRORS, TypeError) as error:
-            raise JemapError(f"column {name!r} cannot be a feature: {error}") from error
+            raise JemapError(
+                f"column {name!r} cannot be a feature: {error}. Pass a frame of the features alone"
+            ) from error
         parts.append(values[:, None] if values.ndim == 1 else values)
         names += [name] if values.ndim == 1 else [f"{name}[{index}]" for index in range(values.shape[1])]
     if len({len(part) for part in parts}) != 1:

@@ -43,19 +43,30 @@ def scale_named(name: str | None) -> Scale:
 
 
 def rescale(
-    x: Float[np.ndarray, "N D"], scale: str | None, features: tuple[str, ...], where: Callable[[int], str]
+    x: Float[np.ndarray, "N D"],
+    scale: str | None,
+    features: tuple[str, ...],
+    where: Callable[[int], str],
+    reach: Float[np.ndarray, " D"] | None = None,
 ) -> Float[np.ndarray, "N D"]:
-    """Check tokens and put them on the scale. `where` describes a row, for an error.
+    """Check tokens and put them on the scale. `where` describes a row, for an error; `reach` bounds each feature.
 
     Float32 that needs no scale stays float32, which saves a pass over it and half the memory.
     """
     forward, _, least, needs = scale_named(scale)
     x = x if x.dtype == np.float32 and scale is None else np.asarray(x, np.float64)
-    if x.size and not least <= float(x.min()) <= float(x.max()) <= LARGEST:
+    low, high = (float(x.min()), float(x.max())) if x.size else (1.0, 1.0)
+    if not least <= low <= high <= LARGEST:
         x = x.astype(np.float64)
         row, column = np.argwhere(~((x >= least) & (x <= LARGEST)))[0]
         value = x[row, column]
         cause = needs if abs(value) <= LARGEST else f"features must be finite numbers, within ±{LARGEST:g}"
         shown = "missing or NaN" if np.isnan(value) else f"{value:g}"
         raise JemapError(f"feature {features[column]!r} is {shown} in {where(int(row))}: {cause}")
+    if reach is not None and max(-low, high) > reach.min():
+        for row, column in np.argwhere(np.abs(x) > reach)[:1]:
+            raise JemapError(
+                f"feature {features[column]!r} is {x[row, column]:g} in {where(int(row))}, over a million standard "
+                "deviations from the model. If that stands for a missing value, leave the token out"
+            )
     return forward(x)

@@ -22,8 +22,7 @@ class Tokens(NamedTuple):
     """Tokens in the units that came in, with the features in the model's order.
 
     Labels and speakers are Arrow arrays (chunked or not) of strings or integers, or dictionaries
-    of them. A null label marks an unlabelled token; `labels=None` marks them all. A stream's
-    batches are not copied, so each needs arrays of its own, and not a buffer that is filled again.
+    of them. A null label marks an unlabelled token; `labels=None` marks them all.
     """
 
     x: Float[np.ndarray, "N D"]

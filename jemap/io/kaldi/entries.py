@@ -5,12 +5,15 @@ posterior, which takes longer than adapting. So plain binary entries are taken s
 mapped file, and the library goes on from the first entry that is anything else.
 """
 
+import math
 import mmap
+import os
 import re
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +29,7 @@ CELL = 5
 _KEY = rb"([!-~\x80-\xff]+) \x00B"
 _MATRIX = re.compile(_KEY + rb"FM (\x04....\x04....)", re.DOTALL)
 _CELLS = re.compile(_KEY + rb"((?:%b)*+(?:\x04....)*+)" % (rb"\x04...." * 16), re.DOTALL)
+_CLAIM = re.compile(rb"[^\0]*\x00B[FD]M\s(.{10})", re.DOTALL)
 _SHAPE = struct.Struct("<xIxI")
 
 Entries = list[tuple[bytes, Any]]
@@ -57,7 +61,26 @@ def entries(specifier: Specifier, kind: Kind) -> Iterator[tuple[bytes, Any]]:
                 offset = start + end
         if offset == size:
             return
+        _require_whole(path, [offset])
+    for archive, offsets in specifier.offsets().items():
+        _require_whole(archive, offsets)
     yield from _read_with_library(specifier, offset, kind)
+
+
+def _require_whole(archive: Path, offsets: list[int]) -> None:
+    """The library would first make a matrix of whatever size a damaged entry claims, and so fill the memory."""
+    if not os.path.isfile(archive):
+        return
+    size = archive.stat().st_size
+    with archive.open("rb", buffering=0) as file:
+        for offset in offsets:
+            file.seek(min(offset, size))
+            if (match := _CLAIM.match(file.read(1024))) and 4 * math.prod(
+                _SHAPE.unpack(match[1])
+            ) > size - offset:
+                raise JemapError(
+                    f"cannot read features from {archive} at byte {offset}: it is truncated or damaged"
+                )
 
 
 def _scan_matrices(window: mmap.mmap, position: int) -> tuple[Entries, int]:
@@ -122,6 +145,11 @@ def _pack_posterior(frames: list[list[tuple[int, float]]]) -> bytes:
     return struct.Struct(f"<xi{layout}").pack(len(frames), *numbers)
 
 
+def _scan_nothing(window: mmap.mmap, position: int) -> tuple[Entries, int]:
+    return [], position
+
+
+SPEAKERS = Kind("speakers", "SequentialTokenReader", str.encode, _scan_nothing)
 FEATURES = Kind("features", "SequentialFloatMatrixReader", np.copy, _scan_matrices)
 ALIGNMENTS = Kind("alignments", "SequentialInt32VectorReader", _pack_alignment, _scan_cells)
 POSTERIORS = Kind("posteriors", "SequentialPosteriorReader", _pack_posterior, _scan_cells)

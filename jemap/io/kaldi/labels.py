@@ -1,6 +1,7 @@
 """Alignments and posteriors: finding an utterance's, and decoding a batch of them."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -23,7 +24,7 @@ class FrameLabels:
 
     def __init__(self, specifiers: Sequence[Specifier], kind: Kind) -> None:
         self._kind, self._where = kind, ", ".join(specifier.target for specifier in specifiers)
-        self._entries = chain.from_iterable(entries(specifier, kind) for specifier in specifiers)
+        self._entries = chain.from_iterable(_checked(specifier, kind) for specifier in specifiers)
         self._sorted = len(specifiers) == 1 and "s" in specifiers[0].options
         self._waiting: dict[bytes, bytes] = {}
         self._latest = b""
@@ -45,8 +46,15 @@ class FrameLabels:
             self._latest, cells = entry
             if self._latest == utterance:
                 return cells
-            self._waiting[self._latest] = cells
+            if self._waiting.setdefault(self._latest, cells) is not cells:
+                raise JemapError(
+                    f"{self._where} has utterance {self._latest.decode(errors='replace')!r} twice"
+                )
         return None
+
+    def finish(self) -> None:
+        """Labels that were taken to be missing may yet lie out of order, in the part that has not been read."""
+        deque(self._entries if self._sorted else (), maxlen=0)
 
     def decode(
         self, taken: list[bytes], frames: int
@@ -62,6 +70,19 @@ class FrameLabels:
         elif len(starts := _frame_starts(words)) == frames + 1 and starts[-1] == len(words):
             return _soft(words, starts), None
         raise JemapError(f"cannot read {self._kind.noun} from {self._where}: truncated, or of another type")
+
+
+def _checked(specifier: Specifier, kind: Kind) -> Iterator[tuple[bytes, bytes]]:
+    """Hold an archive to the promise that its keys are sorted."""
+    previous, promised = b"", "s" in specifier.options
+    for key, cells in entries(specifier, kind):
+        if promised and key <= previous:
+            raise JemapError(
+                f"{specifier} is marked as sorted, but {key.decode(errors='replace')!r} comes after "
+                f"{previous.decode(errors='replace')!r}: leave out the s"
+            )
+        previous = key
+        yield key, cells
 
 
 def _frame_starts(words: Int[np.ndarray, " W"]) -> Int[np.ndarray, " N"]:

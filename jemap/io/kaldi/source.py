@@ -1,5 +1,6 @@
 """Frames of Kaldi features as tokens."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from jemap.errors import JemapError
-from jemap.io.kaldi.entries import ALIGNMENTS, FEATURES, POSTERIORS, entries
+from jemap.io.kaldi.entries import ALIGNMENTS, FEATURES, POSTERIORS, SPEAKERS, entries
 from jemap.io.kaldi.labels import FrameLabels, likeliest
-from jemap.io.kaldi.specifiers import specifiers
+from jemap.io.kaldi.specifiers import Specifier, specifiers
 from jemap.io.source import Excerpt, Source, all_usable, first_bad_value
 from jemap.tables.arrow import from_list, from_numpy, to_numpy
 from jemap.tables.tokens import Columns, Tokens
@@ -29,7 +30,7 @@ class Archives(Source):
         self,
         features: Sequence[str],
         *,
-        utt2spk: Path | None = None,
+        utt2spk: str | Path | None = None,
         alignments: Sequence[str] = (),
         posteriors: Sequence[str] = (),
         run_commands: bool = False,
@@ -42,10 +43,10 @@ class Archives(Source):
         self._features = specifiers(features, run_commands)
         self._labels = specifiers(alignments or posteriors, run_commands)
         self._kind = POSTERIORS if posteriors else ALIGNMENTS
-        self._utt2spk, self._speakers = utt2spk, read_utt2spk(utt2spk) if utt2spk else None
+        owners = specifiers([str(utt2spk)] if utt2spk else [], run_commands)
+        self._utt2spk, self._speakers = utt2spk, read_utt2spk(owners) if utt2spk else None
         self._scale, self._hard, self._name_frames = scale, hard, name_frames
-        self.paths = [path for each in self._features + self._labels for path in each.files()]
-        self.paths += [utt2spk] if utt2spk else []
+        self.paths = [path for each in self._features + self._labels + owners for path in each.files()]
         self.columns, self.left_out = Columns(), Counter()
 
     def describe(self) -> str:
@@ -60,6 +61,7 @@ class Archives(Source):
         labels = FrameLabels(self._labels, self._kind) if self._labels else None
         keys, matrices, taken, size, width = [], [], [], 0, 0
         for index, specifier in enumerate(self._features):
+            heard = []  # the utterances that are used, however the archive is reached
             for key, matrix in entries(specifier, FEATURES):
                 if not matrix.size:
                     continue
@@ -74,10 +76,16 @@ class Archives(Source):
                         continue
                     taken.append(cells)
                 keys.append(key)
+                heard.append(key + matrix[0, :4].data)
                 matrices.append(matrix)
                 if (size := size + matrix.size) >= BATCH_VALUES:
                     yield self._batch(keys, matrices, labels, taken, index / len(self._features))
                     keys, matrices, taken, size = [], [], [], 0
+            self.digests += [(specifier.target, hashlib.sha256(b"".join(sorted(heard))).digest())] * bool(
+                heard
+            )
+        if labels and self.left_out:
+            labels.finish()
         if keys:
             yield self._batch(keys, matrices, labels, taken, 1.0)
 
@@ -115,14 +123,23 @@ class Archives(Source):
             ) from None
 
 
-def read_utt2spk(path: Path) -> dict[bytes, bytes]:
+def read_utt2spk(sources: Sequence[Specifier]) -> dict[bytes, bytes]:
     """Each utterance's speaker."""
     speakers: dict[bytes, bytes] = {}
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
-        if len(fields := line.split()) not in (0, 2):
-            raise JemapError(f"{path}, line {number}: expected an utterance and its speaker")
-        if fields and speakers.setdefault(*fields) != fields[1]:
-            raise JemapError(f"{path}, line {number}: {_text(fields[0])!r} already has another speaker")
+    for source in sources:
+        plain = "ark" in source.options and source.target != "-" and "|" not in source.target
+        lines = (
+            map(bytes.split, Path(source.target).read_bytes().splitlines())
+            if plain
+            else entries(source, SPEAKERS)
+        )
+        for number, fields in enumerate(lines, 1):
+            if len(fields) not in (0, 2):
+                raise JemapError(f"{source.target}, line {number}: expected an utterance and its speaker")
+            if fields and speakers.setdefault(*fields) != fields[1]:
+                raise JemapError(
+                    f"{source.target}, line {number}: {_text(fields[0])!r} already has another speaker"
+                )
     return speakers
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from jemap.errors import JemapError
 from jemap.io.paths import KALDI_SPECIFIER, expand
 
-_ARCHIVE_IN_SCP = re.compile(rb"^\S+[ \t]+([^|\n]+?):\d+(?:\[.*)?\s*$", re.MULTILINE)
+_ARCHIVE_IN_SCP = re.compile(rb"^\S+[ \t]+([^|\n\0]+?):(\d{1,18})(?:\[.*)?\s*$", re.MULTILINE)
 
 
 class Specifier(NamedTuple):
@@ -24,14 +25,19 @@ class Specifier(NamedTuple):
     @property
     def path(self) -> Path | None:
         """The regular file that it names, if it does."""
-        return Path(self.target) if "|" not in self.target and Path(self.target).is_file() else None
+        return Path(self.target) if "|" not in self.target and os.path.isfile(self.target) else None
 
     def files(self) -> list[Path]:
-        """That file, and the archives that it points into if it is an `scp`."""
-        if self.path is None or "scp" not in self.options:
-            return [self.path] if self.path else []
-        archives = set(_ARCHIVE_IN_SCP.findall(self.path.read_bytes()))
-        return [self.path, *(Path(os.fsdecode(name)) for name in archives)]
+        """That file, and the archives that it points into."""
+        return [self.path, *self.offsets()] if self.path else []
+
+    def offsets(self) -> dict[Path, list[int]]:
+        """If it is an `scp` file: where in each archive its entries start."""
+        found = defaultdict(list)
+        if self.path and "scp" in self.options:
+            for name, offset in _ARCHIVE_IN_SCP.findall(self.path.read_bytes()):
+                found[name].append(int(offset))
+        return {Path(os.fsdecode(name)): offsets for name, offsets in found.items()}
 
 
 def specifiers(texts: Sequence[str], run_commands: bool) -> list[Specifier]:

@@ -1,0 +1,143 @@
+"""Saving profiles so that no speaker, and no other program's change, is lost.
+
+Profiles remember the state in which they loaded or saved a file. If it holds more than that when they are saved to it
+again, only the speakers whom they have changed are written into it.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import UInt64
+
+from jemap.distributed import ALONE, PROCESS, Team, current
+from jemap.errors import JemapError
+from jemap.io import outputs, store
+from jemap.io.atomic import Name, locked, replacing
+from jemap.population import Population, correspondence
+from jemap.tables.cells import WHOLE, Cells
+from jemap.tables.keys import hashed
+from jemap.tables.names import fingerprints
+
+REMEMBERED = 16  # files
+
+
+class State(NamedTuple):
+    """A hash of each speaker's id and of their totals."""
+
+    ids: UInt64[np.ndarray, " P"]
+    digests: UInt64[np.ndarray, " P"]
+
+    @classmethod
+    def of(cls, cells: Cells) -> "State":
+        return cls(hashed(cells.names.keys[cells.rows]), cells.digests())
+
+    def at(self, ids: UInt64[np.ndarray, " N"]) -> UInt64[np.ndarray, " N"]:
+        """Zero for a speaker who is not there."""
+        if not len(self.ids):
+            return np.zeros_like(ids)
+        order = np.argsort(self.ids)
+        nearest = order.take(np.searchsorted(self.ids[order], ids), mode="clip")
+        return self.digests[nearest] * (self.ids[nearest] == ids)
+
+
+class Origin(NamedTuple):
+    """A file, as profiles last knew it."""
+
+    identity: store.Identity | None  # None if it held more than they did
+    model: Population
+    state: State | None = None  # of the profiles then; None for as long as they have not changed
+
+
+class Origins(dict[str, Origin]):
+    """By each file's real path."""
+
+    def note(self, path: Name, origin: Origin) -> None:
+        self[os.path.realpath(path)] = origin
+        for stale in list(self)[1:-REMEMBERED]:
+            del self[stale]
+
+    def settled(self, cells: Cells) -> "Origins":
+        """To be called before the cells change or are copied. Profiles that are only read never pay for it."""
+        if waiting := [path for path, origin in self.items() if origin.state is None]:
+            state = State.of(cells)
+            self.update({path: self[path]._replace(state=state) for path in waiting})
+        return self
+
+
+def save(path: Name, model: Population, cells: Cells, origins: Origins) -> None:
+    """Profiles that a team has shared out go into one file, or one each if the path has `{process}`."""
+    team = ALONE if cells.part == WHOLE else current()
+    with team.together(), holding(path, team) as own:
+        replaces = own is not None and outputs.require_replaceable(own, outputs.PROFILES)
+        identity, stored = store.glance(own) if own and replaces else (None, np.zeros(0, np.uint32))
+        origin = origins.get(os.path.realpath(own)) if own and replaces else None
+        merging = origin is not None and origin.identity != identity
+        if merging and cells.part != WHOLE:
+            raise JemapError(f"{own} holds more than these profiles were loaded with; use another name")
+        if any(
+            team.gather(replaces and (origin is None or team.size != cells.part.size), "looking for profiles")
+        ):
+            _require_none_lost(own, stored, cells, team)
+        result = _merged(own, model, cells, origins) if own and merging else (model, cells)
+        with replacing(own) if own else nullcontext() as file:
+            identity = store.write(
+                file, result[0].record, result[1], ALONE if PROCESS in os.fspath(path) else team
+            )
+            team.wait("replacing files")  # if any process cannot write its part, no part is replaced
+    if own:
+        origins.note(own, Origin(None if merging else identity, model))
+
+
+@contextmanager
+def holding(path: Name, team: Team) -> Iterator[Path | None]:
+    """Lock and give the file that this process writes, if it writes one."""
+    own = team.own(path) if team.rank == 0 or PROCESS in os.fspath(path) else None
+    with ExitStack() as locks:
+        # The first process locks first, or two teams could each hold a part that the other waits for.
+        for turn in (team.rank == 0, team.rank > 0):
+            if turn and own:
+                locks.enter_context(locked(own))
+            team.wait("locking")
+        yield own
+
+
+def _require_none_lost(path: Path | None, stored: np.ndarray, cells: Cells, team: Team) -> None:
+    (kept,) = team.send(
+        None, [fingerprints(cells.names.keys)], "comparing speakers"
+    )  # with those deleted on purpose
+    if lost := np.isin(stored, kept, invert=True).sum():
+        raise JemapError(
+            f"{path} holds {lost:,} other speaker{'s' * int(lost > 1)}, who would be erased. To add to it, "
+            "start from the profiles in it; to start afresh, delete it or use another name"
+        )
+
+
+def _merged(path: Path, model: Population, cells: Cells, origins: Origins) -> tuple[Population, Cells]:
+    """What the file holds now, with the changes that these profiles have had since they last knew it."""
+    origin, (record, stored, _) = origins.settled(cells)[os.path.realpath(path)], store.load(path)
+    assert stored is not None and origin.state is not None
+    before, ours, theirs = origin.state, State.of(cells), State.of(stored)
+    changed, deleted = ours.digests != before.at(ours.ids), before.ids[ours.at(before.ids) == 0]
+    touched = np.concatenate([ours.ids[changed], deleted[theirs.at(deleted) != 0]])
+    for clash in touched[theirs.at(touched) != before.at(touched)][:1]:
+        holder, state = (cells, ours) if clash in ours.ids else (stored, theirs)
+        raise JemapError(
+            f"speaker {holder.names.take(holder.rows[state.ids == clash])[0].as_py()!r} in {path} is not as these "
+            "profiles loaded them, and saving would undo the difference. Load the speaker again, and redo the change"
+        )
+
+    chosen = stored_model = Population(*record)
+    if not store.same_model(model.record, origin.model.record):
+        if not any(store.same_model(record, known.record) for known in (origin.model, model)):
+            raise JemapError(
+                f"the model in {path} has been replaced since these profiles were loaded; load them again"
+            )
+        chosen, old, stored = model, stored, Cells(len(model.classes), model.width)
+        stored.merge(old, *correspondence(stored_model, model))
+    stored.delete(stored.rows[np.isin(theirs.ids, touched)])
+    stored.merge(cells, *correspondence(model, chosen), only=cells.rows[changed])
+    return chosen, stored
