@@ -64,7 +64,7 @@ def choose(
     if features and len(speakers) == 1 and not (label_in_doubt or by_tier):
         return Columns(features, speakers[0], next(iter(labels), None)), {}
 
-    sample = _sample(first, others, taken)
+    sample = _sample(first, others, taken, with_texts=by_tier or label_in_doubt or not speakers)
     speaker = speakers[0] if speakers else (_likely_speaker(sample, taken, several),)
     owners = _joint(sample, speaker)
     if len(speakers) != 1:
@@ -151,10 +151,12 @@ def _features(
     return tuple(left), reasons, "" if left else f"no column holds measurements{against}"
 
 
-def _sample(first: Table, others: Iterator[Table], taken: Sequence[str]) -> Sample:
+def _sample(first: Table, others: Iterator[Table], taken: Sequence[str], with_texts: bool) -> Sample:
     numeric = [name for name in first.numeric_columns() if name not in taken]
     texts = [
-        *dict.fromkeys([*(name for name in first.text_columns() if name not in numeric), *taken, "@file"])
+        *dict.fromkeys(
+            [*(name for name in first.text_columns() if with_texts and name not in numeric), *taken, "@file"]
+        )
     ]
     parts, numbers = [], 0
     for table in chain([first], others):
@@ -167,9 +169,11 @@ def _sample(first: Table, others: Iterator[Table], taken: Sequence[str]) -> Samp
 
 
 def _joint(sample: Sample, names: Sequence[str]) -> np.ndarray:
-    return np.unique(np.column_stack([sample.codes[name] for name in names]), axis=0, return_inverse=True)[
-        1
-    ].ravel()
+    """A number for each distinct combination of values."""
+    codes = sample.codes[names[0]]
+    for name in names[1:]:
+        codes = np.unique_inverse(codes * len(codes) + sample.codes[name]).inverse_indices
+    return codes
 
 
 def _likely_speaker(sample: Sample, taken: Sequence[str], several: bool) -> str:

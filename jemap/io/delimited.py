@@ -14,7 +14,7 @@ import pyarrow.csv as arrow_csv
 from jemap.errors import JemapError
 from jemap.io import fields, text
 from jemap.io.paths import is_workbook
-from jemap.io.source import END_BYTES, Chunk, matrix
+from jemap.io.source import END_BYTES, SAMPLE_ROWS, Chunk, matrix
 from jemap.tables.arrow import from_list, to_bytes, whole
 from jemap.threads import in_parallel
 
@@ -71,7 +71,7 @@ class DelimitedFile:
 
     def sample(self, texts: Sequence[str], numbers: Sequence[str]) -> Chunk:
         wanted = self._wanted(texts, numbers, strict=False)
-        parsed = self._by_arrow(wanted, self._first)
+        parsed = self._by_arrow(wanted, text.Block(text.head(self._first.data, SAMPLE_ROWS), 0.0))
         return (
             parsed
             if isinstance(parsed, Chunk)

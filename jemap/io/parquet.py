@@ -13,12 +13,12 @@ from jaxtyping import Float
 
 from jemap.errors import JemapError
 from jemap.io.fields import holds_numbers
-from jemap.io.source import END_BYTES, Chunk, matrix
+from jemap.io.source import END_BYTES, SAMPLE_ROWS, Chunk, matrix
 from jemap.tables.arrow import from_list, to_numpy
 from jemap.threads import ahead
 
 BATCH_VALUES = 1 << 22
-SAMPLE_ROWS = 256
+TOP_ROWS = 256
 
 
 class ParquetFile:
@@ -49,7 +49,7 @@ class ParquetFile:
         numeric = {field.name for field in self._schema if _is_number(field.type)}
         if texts := [field.name for field in self._schema if field.type in (pa.string(), pa.large_string())]:
             with self._reading(), pq.ParquetFile(self.path, pre_buffer=False) as file:
-                sample = next(file.iter_batches(SAMPLE_ROWS, columns=texts))
+                sample = next(file.iter_batches(TOP_ROWS, columns=texts))
                 numeric |= {name for name in texts if holds_numbers(sample[name].drop_null().to_pylist())}
         return [name for name in self.names if name in numeric or name in self._lists]
 
@@ -57,9 +57,7 @@ class ParquetFile:
         plain = {field.name for field in self._schema if _is_number(field.type)}
         wanted = [name for name in dict.fromkeys([*texts, *numbers]) if name in self._schema.names]
         with self._reading(), pq.ParquetFile(self.path, pre_buffer=False) as file:
-            batches = file.iter_batches(
-                max(SAMPLE_ROWS, BATCH_VALUES // 8 // (len(numbers) + 4)), columns=wanted
-            )
+            batches = file.iter_batches(min(SAMPLE_ROWS, BATCH_VALUES // (len(numbers) + 4)), columns=wanted)
             batch = next(batches, pa.RecordBatch.from_pylist([], self._schema))
         x = np.full((batch.num_rows, len(numbers)), np.inf)
         for column, name in enumerate(numbers):
@@ -153,7 +151,7 @@ def _is_number(kind: pa.DataType) -> bool:
 
 
 def _first_length(file: pq.ParquetFile, field: pa.Field) -> int:
-    for batch in file.iter_batches(SAMPLE_ROWS, columns=[field.name]):
+    for batch in file.iter_batches(TOP_ROWS, columns=[field.name]):
         if len(lists := batch[0].drop_null()):
             return len(lists[0])
     return 0

@@ -14,6 +14,7 @@ from jemap.tables.scales import LARGEST, scale_named
 from jemap.tables.tokens import Columns, Tokens
 from jemap.threads import ahead
 
+SAMPLE_ROWS = 1 << 13  # from which columns are chosen; of a million shuffled speakers, 30 then come twice
 END_BYTES = 1 << 20  # of each end of a table, by which it is known again
 _FINITE = f"features must be finite, and within ±{LARGEST:g}"
 

@@ -20,7 +20,7 @@ from jemap.io.paths import CODECS
 
 BLOCK_BYTES = 4 << 20
 LONGEST_ROW = 64 << 20
-SAMPLE_ROWS, SAMPLE_BYTES, FEWEST_ROWS = 200, 1 << 12, 20
+MOST_ROWS, TOP_BYTES, FEWEST_ROWS = 200, 1 << 12, 20  # from which a layout is judged
 ENCODINGS = {
     "utf_8": "utf_8_sig",
     "utf_16": "utf_16",
@@ -90,6 +90,12 @@ def count(data: bytes, character: str, end: int | None = None) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8)[:end] == ord(character)))
 
 
+def head(data: bytes, lines: int) -> bytes:
+    """The whole rows among the first lines."""
+    top = b"".join(islice(io.BytesIO(data), lines))
+    return top[: _end_of_rows(top)]
+
+
 def _end_of_rows(data: bytes) -> int:
     """The end of the last line that does not stop inside quotation marks."""
     end = last = data.rfind(b"\n") + 1
@@ -118,9 +124,8 @@ def split_rows(text: str, delimiter: str, where: str, first_row: int = 1) -> lis
 
 def find_layout(data: bytes, where: str) -> Layout:
     """Find the delimiter and the header in the first block, passing over any title."""
-    size = min(max(count(data, "\n", SAMPLE_BYTES), FEWEST_ROWS), SAMPLE_ROWS)
-    head = b"".join(islice(io.BytesIO(data), size))
-    lines = head[: _end_of_rows(head)].decode().split("\n")
+    size = min(max(count(data, "\n", TOP_BYTES), FEWEST_ROWS), MOST_ROWS)
+    lines = head(data, size).decode().split("\n")
     filled = [line for line in lines if line.strip()]
     if not filled:
         raise JemapError(f"{where} is empty")

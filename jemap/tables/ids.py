@@ -51,7 +51,8 @@ def from_text(texts: pa.Array, known: Names | None, where: Where) -> pa.Array:
 
     One that is `known` just as it is written stays so.
     """
-    if not (pc.any(pc.ends_with(texts, ".0")).as_py() or ord("+") in arrow.to_bytes(texts)[0]):
+    data = arrow.to_bytes(texts)[0].tobytes()
+    if b"+" not in data and not (b"." in data and pc.any(pc.ends_with(texts, ".0")).as_py()):
         return texts
     new = np.ones(len(texts), bool) if known is None else known.find(texts) < 0
     for row in np.flatnonzero(new & arrow.to_numpy(pc.match_substring_regex(texts, _ROUNDED_TEXT)))[:1]:
