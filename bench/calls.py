@@ -304,7 +304,7 @@ def main(words):
         if (whole_job(jobs[1]) != plain_predict(jobs[1])).any():
             sys.exit("jemap and the plain way predict differently")
         for job in jobs:
-            job.profiles.save(job.folder / "other.jemap")
+            job.model.adapt(*job.test).save(job.folder / "other.jemap")
         jax.clear_caches()
         report.header("Call", "First", *(f"{size:,}" for size in SIZES), "Growth", "Plain, 10,000", "Ratio")
         for name, (ours, plain) in CALLS.items():

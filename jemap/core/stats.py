@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 
 from jemap.core.namespace import Array, namespace
 from jemap.core.prior import Whitened
+from jemap.groups import Groups
 
 
 class Stats(NamedTuple):
@@ -43,12 +44,18 @@ def add_by(
         return totals.at[groups].add(values if weights is None else weights[:, None] * values)
     from scipy.sparse import csc_array
 
-    touched, places = np.unique_inverse(groups) if len(totals) > 2 * len(groups) else (slice(None), groups)
     weights = np.ones(len(groups)) if weights is None else weights
     starts = np.arange(len(values) + 1) if starts is None else starts
-    current = totals[touched]
-    current += csc_array((weights, places, starts), (len(current), len(values))) @ values
-    totals[touched] = current
+    if len(totals) <= 2 * len(groups):
+        totals += csc_array((weights, groups, starts), (len(totals), len(values))) @ values
+        return totals
+    touched, _, sizes, order = Groups.of(groups)
+    places = np.empty(len(groups), np.intp)
+    places[order] = np.repeat(np.arange(len(touched)), sizes)
+    sums = csc_array((weights, places, starts), (len(touched), len(values))) @ values
+    sums += totals.take(touched, axis=0)
+    row = f"V{totals[0].nbytes}"  # NumPy scatters whole rows several times as fast as their numbers
+    totals.view(row)[:, 0][touched] = sums.astype(totals.dtype, copy=False).view(row)[:, 0]
     return totals
 
 

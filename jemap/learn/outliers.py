@@ -55,7 +55,7 @@ def inside(fences: list[Fence], batch: Batch) -> Bool[np.ndarray, " N"]:
 
 
 def class_means(batch: Batch, otherwise: Float[np.ndarray, "C D"]) -> Float[np.ndarray, "C D"]:
-    sums, sizes = np.zeros_like(otherwise), np.bincount(batch.labels, minlength=len(otherwise))[:, None]
+    sums, sizes = np.zeros(otherwise.shape), np.bincount(batch.labels, minlength=len(otherwise))[:, None]
     add_by(sums, batch.labels, batch.x)
     return np.where(sizes > 0, sums / np.maximum(sizes, 1), otherwise)
 

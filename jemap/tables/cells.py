@@ -17,7 +17,7 @@ from jemap.tables.names import Ids, Names, holders
 
 # Up to this many numbers a speaker, room for unheard classes costs less than finding the heard ones.
 _GRID_LIMIT = 256
-_MERGED_BYTES = 1 << 20
+_MERGED_BYTES = 1 << 20  # of totals that are worked on at once, and so stay in the cache
 
 
 class Heard(NamedTuple):
@@ -135,9 +135,12 @@ class Cells:
         starts: Int[np.ndarray, " N+1"] | None = None,
     ) -> None:
         """Add tokens to their slots. Given `starts`, token i is shared among slots[starts[i] : starts[i + 1]]."""
-        counted = np.empty((len(x), 1 + self.width))
-        counted[:, 0], counted[:, 1:] = 1, x
-        add_by(self.used, slots, counted, weights, starts)
+        starts = np.arange(len(x) + 1) if starts is None else starts
+        for first in range(0, len(x), step := 1 + _MERGED_BYTES // self.totals.strides[0]):
+            piece, edges = x[first : first + step], starts[first : first + step + 1]
+            counted, shares = np.empty((len(piece), 1 + self.width)), slice(edges[0], edges[-1])
+            counted[:, 0], counted[:, 1:] = 1, piece
+            add_by(self.used, slots[shares], counted, weights[shares], edges - edges[0])
 
     def heard(self, rows: Rows) -> Heard:
         """The cells of these speakers. Row -1 has none."""
