@@ -11,6 +11,7 @@ from jemap.distributed import PROCESS, current
 from jemap.io import outputs, store
 from jemap.population import Population
 from jemap.profiles import Profiles
+from jemap.tables.cells import Cells
 from jemap.tables.inputs import check, describe, hard_labels
 from jemap.tables.names import Names
 
@@ -31,7 +32,7 @@ class Model(Population):
 
     def adapt(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> "Profiles[Model]":
         """Profiles of these speakers. See `Profiles.update` for what the labels may be."""
-        profiles = Profiles(self)
+        profiles = Profiles(self, Cells(len(self.classes), self.width))
         profiles.update(x, labels, speakers, weights)
         return profiles
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -59,6 +60,7 @@ class Profiles(Generic[ModelType]):
         self, model: ModelType, cells: Cells | None = None, origins: saving.Origins | None = None
     ) -> None:
         self.model, self.origins = model, saving.Origins(origins or {})
+        self.origins.born = time.time_ns() if cells is None else None
         self.cells = cells or Cells(len(model.classes), model.width)
         self._latest: tuple[tuple[Cells, int], Posterior] | None = None
 
@@ -231,11 +233,11 @@ class Profiles(Generic[ModelType]):
                 "those profiles are shared out among processes, and these are not: merge into those"
             )
         with ExitStack() as both:
-            for profiles in sorted((self, other), key=id):  # in one order, whichever is merged into which
+            for profiles in sorted((self, other), key=lambda one: id(one.cells.lock)):  # in one order
                 both.enter_context(profiles._changing())
             _require_held(self.cells, other.cells)
             self.cells.merge(other.cells, relabel, features)
-            self.origins = saving.Origins(other.origins | self.origins)
+            self.origins = self.origins.joined(other.origins)
 
     @_locked
     def with_model(self, model: ModelType) -> Profiles[ModelType]:

@@ -1,10 +1,13 @@
 """Overlapping the making of batches with their use, and knowing when a fork has left threads behind."""
 
 import os
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import TypeVar
 
 from jemap.errors import JemapError
@@ -13,6 +16,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _WORTH_A_THREAD = 1 << 18
+_LOCKS: weakref.WeakSet = weakref.WeakSet()
+_REGISTERING = threading.RLock()
 _DEVICE_OWNER: list[int] = []  # the process in which JAX started its threads
 
 
@@ -52,6 +57,32 @@ def _result(future: Future[T]) -> T:
     while not wait([future], timeout=0.1).done:
         pass
     return future.result()
+
+
+def shared_lock() -> "threading.RLock":
+    """A lock that a fork waits for, so that the child finds it free and what it guards whole."""
+    with _REGISTERING:
+        _watch_forks()
+        _LOCKS.add(lock := threading.RLock())
+    return lock
+
+
+@cache
+def _watch_forks() -> None:
+    held = threading.local()
+
+    def before() -> None:
+        held.locks = stack = ExitStack()
+        with _REGISTERING:
+            locks = sorted(_LOCKS, key=id)
+        for lock in [*locks, _REGISTERING]:
+            stack.enter_context(lock)
+
+    def after() -> None:
+        held.locks.close()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
 
 
 def is_forked() -> bool:

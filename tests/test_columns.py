@@ -72,6 +72,8 @@ def rows(*paths, **selection):
         ("F1(Hz) F2(Hz) F1(Bark) F2(Bark)", "F1(Hz) F2(Hz)"),
         ("mfcc1 mfcc2 delta1 delta2 snr trial t1 t2", "mfcc1 mfcc2 delta1 delta2"),
         ("f1 f2 f9 f10 f11 quality", "f1 f2 f9 f10 f11"),
+        ("f1 f2 f9 f10", "f1 f2 f9 f10"),
+        ("meanF1 meanF2 bw1 bw2 rater1 rater2", "meanF1 meanF2"),
         ("f0 duration intensity", "f0 duration intensity"),
     ],
 )
@@ -114,7 +116,8 @@ def test_blank_pixels_stay_but_a_files_constants_go():
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        (frame("F1_on F2_on F1_off F2_off"), "several forms .*--features F1_on,F2_on$"),
+        (frame("F1_on F2_on F1_off F2_off"), "any of .*--features F1_on,F2_on$"),
+        (frame("ax ay az rating1 rating2"), "--features ax,ay,az,rating1,rating2$"),
         (frame("a b", onset=np.linspace(0, 9, SIZE)), r"\(onset\).*--features a,b$"),
         (frame("", born=OWNERS), "no column holds measurements; 'born' is constant within speakers"),
         (frame("F1 F2", phone="x").rename(columns={"speaker": "who"}), "--speaker who --label vowel$"),
@@ -210,6 +213,17 @@ def test_encodings(encoding, label, above):
     Path("t.csv").write_text("speaker;label;f\n" + "s;a;1.5\n" * above + f"s;{label};2\n", encoding)
     *_, last = Tables(["t.csv"], Selection(features=("f",))).tokens()
     assert last.labels[-1].as_py() == label
+
+
+def test_a_stray_byte_does_not_garble_the_rest():
+    Path("t.csv").write_bytes("speaker,label,f,note\nJosé,æ,1,caf".encode() + b"\xe9\n")
+    with pytest.raises(JemapError, match="is not text in UTF-8"):
+        rows("t.csv")
+
+
+def test_grouped_labels_in_an_array_leave_their_column_out():
+    table = NUMBERED.rename(columns={0: "speaker", 1: "vowel"})
+    assert as_corpus(table, np.where(table.vowel % 2, "low", "high"), table.speaker).features == ("2", "3")
 
 
 NUMBERED = pd.DataFrame(np.column_stack([OWNERS, np.arange(SIZE) % 4, RNG.normal(size=(SIZE, 2))]))

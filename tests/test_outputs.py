@@ -123,6 +123,11 @@ def test_results_among_tables_are_not_tokens():
             "kept" not in inputs[0]
         )
         assert jemap.load("q.jemap").tokens == len(ROWS)
+    jemap.load("p.jemap").to_frame().to_csv("tables/z.csv", index=False, encoding="utf-16")
+    assert "z.csv is a copy of results" in refused("adapt", "m.jemap", "tables", "-o", "q.jemap")
+    Path("tables/z.csv").unlink()
+    jemap.load("p.jemap").to_frame().to_excel("tables/z.xlsx", index=False)
+    assert "z.xlsx" in run("adapt", "m.jemap", "tables", "-o", "q.jemap").stderr.splitlines()[1]
     Path("tables/t.csv").unlink()
     assert "only results" in refused("adapt", "m.jemap", "tables", "-o", "q.jemap")
 
@@ -133,7 +138,7 @@ def test_a_file_counts_once_under_any_name():
     for name in ("t.csv", "windows.txt", "t.csv.gz"):
         assert f"already holds the tokens of {name}" in refused("adapt", "p.jemap", name, "-o", "p.jemap")
     for command in ("adapt m.jemap", "fit", "evaluate"):
-        assert "t.csv.gz is a copy of t.csv" in refused(*command.split(), "t.csv", "t.csv.gz", "-o", "new")
+        assert "t.csv.gz repeats t.csv" in refused(*command.split(), "t.csv", "t.csv.gz", "-o", "new")
     run("adapt", "p.jemap", "t.csv", "--weight", 1, "-o", "p.jemap")
     run("adapt", "p.jemap", "t.csv", "--decay", 0.5, "-o", "p.jemap")
     assert jemap.load("p.jemap").tokens == 2 * len(ROWS)
@@ -157,6 +162,13 @@ def test_parquet_files_and_archives_count_once():
     assert "already holds" in refused(
         "adapt", "a.jemap", "feats.scp", "--alignments", "two.ali", "-o", "a.jemap"
     )
+
+
+def test_a_shard_of_an_archive_counts_once():
+    archive("ark:whole.ark", {"one": CENTRES, "two": CENTRES + 1})
+    archive("ark:shard.ark", {"two": CENTRES + 1})
+    run("adapt", "m.jemap", "whole.ark", "--unlabelled", "-o", "a.jemap")
+    assert "already holds" in refused("adapt", "a.jemap", "shard.ark", "--unlabelled", "-o", "a.jemap")
 
 
 def test_other_classes_and_deleted_speakers_are_no_repeat():

@@ -9,6 +9,8 @@ import stat
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -120,6 +122,45 @@ def test_a_copy_saved_elsewhere_does_not_hide_another_programs_change(path):
     quick.save(path)
     slow.save(path)
     assert jemap.load(path).tokens == len(sample().x) + 2
+
+
+def test_parts_of_a_file_can_be_merged_and_saved_back(path):
+    some = jemap.load(path, speakers="7")
+    some.merge(jemap.load(path, speakers=["007", "NA"]))
+    some.delete("007")
+    some.save(path)
+    assert set(IDS) - set(jemap.load(path).speakers) == {"007"}
+
+
+def test_programs_that_found_no_file_do_not_undo_each_other(tmp_path):
+    programs, path = [jemap.Profiles(model()) for _ in range(3)], tmp_path / "p.jemap"
+    time.sleep(0.05)  # the clock of files is coarse
+    for profiles, speaker in zip(programs, ["ann", "bo", "ann"], strict=True):
+        profiles.update([[1, 2, 3]], "e", speaker)
+    programs[0].save(path)
+    programs[1].save(path)
+    with pytest.raises(JemapError, match="'ann'"):
+        programs[2].save(path)
+    assert jemap.load(path).speakers.tolist() == ["ann", "bo"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_waits_for_another_threads_change():
+    profiles, held = model().adapt(*sample()), threading.Event()
+
+    def change():
+        with profiles.cells.lock:
+            held.set()
+            time.sleep(0.2)
+
+    threading.Thread(target=change).start()
+    held.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=profiles.predict, args=([[1, 2, 3]], "7"), daemon=True
+    )
+    child.start()
+    child.join(20)
+    assert child.exitcode == 0
 
 
 def test_a_new_model_reaches_everyone_and_is_not_undone(path):

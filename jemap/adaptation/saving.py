@@ -55,6 +55,26 @@ class Origin(NamedTuple):
 class Origins(dict[str, Origin]):
     """By each file's real path."""
 
+    born: int | None = (
+        None  # when the profiles began empty, if they did: perhaps since there was no file to load
+    )
+
+    def of(self, path: Path, model: Population) -> Origin | None:
+        if (real := os.path.realpath(path)) not in self and self.born and path.stat().st_mtime_ns > self.born:
+            self[real] = Origin(None, model, State(*np.zeros((2, 0), np.uint64)))
+        return self.get(real)
+
+    def joined(self, other: "Origins") -> "Origins":
+        """Both are settled. Profiles that take in others have read all that those had."""
+        for path, theirs in other.items():
+            ours = self.setdefault(path, theirs)
+            if ours.state and theirs.state:
+                ids, first = np.unique(np.append(ours.state.ids, theirs.state.ids), return_index=True)
+                self[path] = ours._replace(
+                    state=State(ids, np.append(ours.state.digests, theirs.state.digests)[first])
+                )
+        return self
+
     def note(self, path: Name, origin: Origin) -> None:
         self[os.path.realpath(path)] = origin
         for stale in list(self)[1:-REMEMBERED]:
@@ -74,7 +94,7 @@ def save(path: Name, model: Population, cells: Cells, origins: Origins) -> None:
     with team.together(), holding(path, team) as own:
         replaces = own is not None and outputs.require_replaceable(own, outputs.PROFILES)
         identity, stored = store.glance(own) if own and replaces else (None, np.zeros(0, np.uint32))
-        origin = origins.get(os.path.realpath(own)) if own and replaces else None
+        origin = origins.of(own, model) if own and replaces else None
         merging = origin is not None and origin.identity != identity
         if merging and cells.part != WHOLE:
             raise JemapError(f"{own} holds more than these profiles were loaded with; use another name")

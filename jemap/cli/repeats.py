@@ -26,9 +26,7 @@ def files_read(source: Source, team: Team, repeats_are_meant: bool = False) -> D
     first: dict[int, str] = {}
     for name, digest in everyone:
         if first.setdefault(digest, name) != name and not repeats_are_meant:
-            raise JemapError(
-                f"{name} is a copy of {first[digest]}, so its tokens would count twice; leave one out"
-            )
+            raise JemapError(f"{name} repeats {first[digest]}, so tokens would count twice; leave one out")
     return everyone
 
 

@@ -10,9 +10,9 @@ import pyarrow as pa
 from jaxtyping import Float
 
 from jemap.errors import Doubt
-from jemap.io.columns import Header, is_known, listing
+from jemap.io.columns import Header, listing
 from jemap.io.table import Table
-from jemap.tables.features import conventional, is_bookkeeping, key, rises, series, unfit
+from jemap.tables.features import conventional, is_bookkeeping, is_known, key, rises, series, unfit
 from jemap.tables.names import Names
 from jemap.tables.tokens import Columns
 
@@ -137,7 +137,7 @@ def _features(
         return (
             tuple(choices[0]),
             reasons,
-            f"the formants come in several forms ({forms})" * (len(choices) > 1),
+            f"the features could be any of ({forms})" * (len(choices) > 1),
         )
     doubtful = [
         name

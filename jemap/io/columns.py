@@ -6,24 +6,7 @@ from itertools import groupby
 
 from jemap.errors import JemapError
 from jemap.io.paths import ANYWHERE, PLACES
-from jemap.tables.features import key, series
-
-# The first group that a table has a column from decides.
-SPEAKER_NAMES = (
-    ("speaker", "speaker_id", "speakerid", "spk", "spkr", "spk_id", "talker"),
-    ("subject", "subject_id", "subj", "participant", "participant_id", "user", "user_id", "userid", "writer"),
-    ("name",),  # FAVE
-)
-LABEL_NAMES = (
-    ("label",),
-    ("vowel", "vowel_id", "class", "phone", "phoneme", "intervalname", "keyword", "gesture"),
-)
-_KNOWN = {name for group in SPEAKER_NAMES + LABEL_NAMES for name in group}
-
-
-def is_known(name: str) -> bool:
-    """Whether speakers or labels often go by this name."""
-    return key(name) in _KNOWN
+from jemap.tables.features import LABEL_NAMES, SPEAKER_NAMES, key, series
 
 
 def listing(names: Iterable[str], most: int = 60) -> str:

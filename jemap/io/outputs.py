@@ -12,8 +12,8 @@ import pyarrow as pa
 from jemap.errors import JemapError
 from jemap.io import store
 from jemap.io.atomic import Name, failing_to_write, is_stream, replacing
-from jemap.io.columns import is_known
 from jemap.io.paths import CODECS, is_parquet
+from jemap.tables.features import is_known
 
 DRAWN_BY = "Drawn by jemap"  # in a picture's metadata
 _LONGEST_HEADER = 1 << 20
@@ -64,9 +64,8 @@ def _holds_profiles(path: Path) -> bool | None:
     return None
 
 
-def _holds_results(path: Path) -> bool:
+def are_results(names: list[str]) -> bool:
     """Whether the columns are just those that `export` or `classify` writes."""
-    names = _header(path)
     means = [name + end for name in names[3::3] for end in ("", "_low", "_high")]
     if means and names == ["speaker", "label", "count", *means]:
         return True
@@ -106,7 +105,7 @@ def _is_picture(path: Path) -> bool:
 
 MODEL = Kind("a model", lambda path: _holds_profiles(path) is False)
 PROFILES = Kind("profiles", lambda path: _holds_profiles(path) is True)
-RESULTS = Kind("a table of results", _holds_results)
+RESULTS = Kind("a table of results", lambda path: are_results(_header(path)))
 EVALUATION = Kind("an evaluation", lambda path: _EVALUATION.match(_start(path, 1000)) is not None)
 PICTURE = Kind("a picture", _is_picture)
 _KINDS = (

@@ -85,10 +85,10 @@ class Table:
                 )
             yield chunk
 
-    def digest(self, columns: Sequence[str]) -> bytes:
-        """Once it is read: what it holds, under any name, and any of these columns that its place gives it."""
+    def digest(self, columns: Sequence[str], features: Sequence[str]) -> bytes:
+        """Once it is read: what it holds, under any name; the features; and any `columns` that its place gives it."""
         given = [self.constants[name] for name in columns if name in self.constants]
-        return hashlib.sha256(self._reader.ends() + os.fsencode("/".join(given))).digest()
+        return hashlib.sha256(self._reader.ends() + os.fsencode("/".join([*given, *features]))).digest()
 
 
 def _open(path: Path, sheet: str | None) -> Reader:

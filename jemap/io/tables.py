@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from jemap.errors import JemapError
 from jemap.io.choosing import Selection, choose, same_columns
 from jemap.io.columns import in_full, listing
-from jemap.io.outputs import EVALUATION, RESULTS
+from jemap.io.outputs import EVALUATION, RESULTS, are_results
 from jemap.io.paths import find_files, is_workbook, require_distinct_places
 from jemap.io.source import Chunk, Excerpt, Source, all_usable, first_bad_value
 from jemap.io.table import Table
@@ -31,7 +31,7 @@ class Tables(Source):
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]], selection: Selection = Selection()) -> None:  # noqa: B008
         self.left_out, self._selection = Counter(), selection
-        self.paths, self._passed_over = _tables_of_tokens(find_files(paths), selection.sheet)
+        self.paths, self._passed_over = _tables_of_tokens(find_files(paths), selection)
         self._mine, first = self.paths, Table(self.paths[0], selection.sheet)
         self._unread: Table | None = first
         spread = self.paths[1 :: 1 + len(self.paths) // SAMPLE_FILES]
@@ -66,13 +66,17 @@ class Tables(Source):
         asked = self._selection
         for index, path in enumerate(self._mine):
             table, self._unread = self._unread or Table(path, asked.sheet), None
+            if are_results(table.header.names) and len(self.paths) > 1 and not RESULTS.is_in(path):
+                raise JemapError(
+                    f"{path} is a copy of results that jemap wrote, and not tokens; leave it out"
+                )
             columns, keep = same_columns(table, asked, self.columns), list(map(table.header.find, asked.keep))
             named = [*columns.speaker, *filter(None, [columns.label])]
             for chunk in table.chunks([*dict.fromkeys(named + keep)], columns.features or ()):
                 rows = self._sift(table, chunk, columns)
                 kept = {name: _kept(table, chunk, own) for name, own in zip(asked.keep, keep, strict=True)}
                 yield rows._replace(names=rows.names | kept, done=(index + chunk.done) / len(self._mine))
-            self.digests.append((str(path), table.digest(named)))
+            self.digests.append((str(path), table.digest(named, columns.features or ())))
 
     def _sift(self, table: Table, chunk: Chunk, columns: Columns) -> Excerpt:
         """Refuse bad values, and set aside and count the rows that cannot be used."""
@@ -110,7 +114,7 @@ class Tables(Source):
         return Excerpt(tokens, usable, names, chunk.done)
 
 
-def _tables_of_tokens(found: dict[Path, bool], sheet: str | None) -> tuple[list[Path], list[Path]]:
+def _tables_of_tokens(found: dict[Path, bool], asked: Selection) -> tuple[list[Path], list[Path]]:
     """The files to read, and those passed over: jemap's results, and any workbook of notes in a folder.
 
     Results that are named, with no other table, are meant as tokens.
@@ -119,7 +123,8 @@ def _tables_of_tokens(found: dict[Path, bool], sheet: str | None) -> tuple[list[
     def is_other(path: Path) -> bool:
         if is_workbook(path) and not found[path] and not all(map(is_workbook, found)):
             with suppress(JemapError):
-                return not Table(path, sheet).header.labels(None)
+                header = Table(path, asked.sheet).header
+                return are_results(header.names) or not header.labels(asked.label or asked.usual.label)
         return path.is_file() and (RESULTS.is_in(path) or EVALUATION.is_in(path))
 
     others = dict.fromkeys(filter(is_other, found))

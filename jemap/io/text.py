@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from jemap.errors import JemapError
-from jemap.io.columns import is_known
 from jemap.io.fields import MISSING, looks_numeric
 from jemap.io.paths import CODECS
+from jemap.tables.features import is_known
 
 BLOCK_BYTES = 4 << 20
 LONGEST_ROW = 64 << 20
@@ -82,6 +82,8 @@ def _encoding(block: bytes) -> str:
         block = block.rstrip(bytes(range(128, 256))) or block  # it may end within a character
     found = from_bytes(block, cp_isolation=list(ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
     possible = {name for match in found for name in match.could_be_from_charset}
+    if len(re.findall("[^\0-\x7f\ufffd]", text := block.decode(errors="replace"))) > text.count("\ufffd") > 0:
+        possible.discard("cp1252")  # UTF-8 with a few stray bytes, which would all be garbled
     return next((codec for name, codec in ENCODINGS.items() if name in possible), "utf_8_sig")
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import python_calamine as calamine
 
 from jemap.errors import Doubt, JemapError
-from jemap.io.columns import is_known, listing
+from jemap.io.columns import listing
 from jemap.io.text import FEWEST_ROWS
+from jemap.tables.features import is_known
 
 
 def as_csv(path: Path, sheet: str | None) -> bytes:
@@ -50,19 +51,16 @@ def _named(path: Path, sheet: str, sheets: list[str]) -> str:
 def _obvious(path: Path, book: calamine.CalamineWorkbook, sheets: list[str]) -> str:
     if len(sheets) == 1:
         return sheets[0]
-    tops = {
-        name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(nrows=FEWEST_ROWS)
-        for name in sheets
-    }
-    tops = {name: rows for name, rows in tops.items() if rows}
+    opened = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in sheets}
+    tops = {name: rows for name, sheet in opened.items() if (rows := sheet.to_python(nrows=FEWEST_ROWS))}
     if not tops:
         raise JemapError(f"{path} is empty")
-    # A table of tokens names a speaker and a label, where a list of participants names only the speaker.
+    # A table of tokens names a speaker and a label, and is longer than a list of participants or of means.
     roles = {
         name: max(min(sum(is_known(str(cell)) for cell in row), 2) for row in rows)
         for name, rows in tops.items()
     }
-    best = [name for name in tops if roles[name] == max(roles.values())]
-    if len(best) > 1:
-        raise Doubt(path, [f"it has several sheets: {listing(tops)}"], {"--sheet": [best[0]]})
-    return best[0]
+    longest = max(tops, key=lambda name: opened[name].height)
+    if any(roles[name] >= roles[longest] for name in tops if name != longest):
+        raise Doubt(path, [f"it has several sheets: {listing(tops)}"], {"--sheet": [longest]})
+    return longest

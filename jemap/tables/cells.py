@@ -1,6 +1,5 @@
 """A cell is the count and the sum of one speaker's tokens in one class. Profiles are a table of them."""
 
-import threading
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from jemap.groups import Rows, cuts, offsets_of
 from jemap.tables import arrow
 from jemap.tables.keys import KeyIndex, hashed, with_room
 from jemap.tables.names import Ids, Names, holders
+from jemap.threads import shared_lock
 
 # Up to this many numbers a speaker, room for unheard classes costs less than finding the heard ones.
 _GRID_LIMIT = 256
@@ -54,7 +54,7 @@ class Cells:
         self.files: UInt64[np.ndarray, "F 3"] = np.zeros(
             (0, 3), np.uint64
         )  # that went in; see `cli/repeats.py`
-        self.clock, self.lock = 0, threading.RLock()
+        self.clock, self.lock = 0, shared_lock()
         self._size = 0
         self._index: KeyIndex | None = KeyIndex() if classes * (1 + width) > _GRID_LIMIT else None
 
@@ -62,7 +62,7 @@ class Cells:
         return vars(self) | {"totals": self.used, "stamps": self.stamps[: len(self.names)], "lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, lock=threading.RLock())
+        vars(self).update(state, lock=shared_lock())
 
     @property
     def rows(self) -> Rows:

@@ -8,7 +8,21 @@ from functools import lru_cache
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-_FORMANT = re.compile(r"(?P<before>.*[\W_]|)f(?:ormant)?_?(?P<number>\d)(?!\d)(?P<after>.*)")
+# The first group that a table has a column from decides.
+SPEAKER_NAMES = (
+    ("speaker", "speaker_id", "speakerid", "spk", "spkr", "spk_id", "talker"),
+    ("subject", "subject_id", "subj", "participant", "participant_id", "user", "user_id", "userid", "writer"),
+    ("name",),  # FAVE
+)
+LABEL_NAMES = (
+    ("label",),
+    ("vowel", "vowel_id", "class", "phone", "phoneme", "intervalname", "keyword", "gesture"),
+)
+_KNOWN = {name for group in SPEAKER_NAMES + LABEL_NAMES for name in group}
+
+_FORMANT = re.compile(
+    r"(?P<before>.*[\W_]|mean|median|avg|norm|log|)f(?:ormant)?_?(?P<number>\d)(?!\d)(?P<after>.*)"
+)
 _HERTZ = re.compile(r"[\W_]*hz\W*$")
 _BESIDE_FORMANTS = re.compile(r"(.*_)?(b|bw|bandwidth|a|amp|h)_?#.*")  # bandwidths, amplitudes and harmonics
 # Numbers that say which token, when, or whose.
@@ -17,6 +31,8 @@ _BOOKKEEPING = re.compile(
     r"|row|item|token|trial|rep|repetition|session|block|fold|stress|age|year|yob|sex|gender|height|group)_?\d*"
 )
 _UNNAMED = re.compile(r"|unnamed:_\d+|index_level_\d+|level_\d+")
+_USUAL_SERIES = re.compile(r"(|[a-z]|pc|ch|dim|feat|feature|emb|mfcc|lpc|delta)_?\[?#]?")
+_LONG_SERIES = 4
 _FEWEST_ROWS = 8  # from which a column's nature is judged
 
 
@@ -24,6 +40,11 @@ _FEWEST_ROWS = 8  # from which a column's nature is judged
 def key(name: str) -> str:
     """The form in which column names are compared: `Speaker ID` is `speaker_id`."""
     return re.sub(r"[\s_.-]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
+
+
+def is_known(name: str) -> bool:
+    """Whether speakers or labels often go by this name."""
+    return key(name) in _KNOWN
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -64,22 +85,23 @@ def unfit(
 
 
 def conventional(names: Sequence[str]) -> list[list[str]]:
-    """The formants, numbered series and list columns: one choice, or several if the formants come in several forms."""
+    """The formants, numbered series and list columns among these: none, one choice, or several if it is in doubt."""
     names = [name for name in names if not is_bookkeeping(name)]
-    forms = _formants(names)
-    formants = {name for name in names if forms and _FORMANT.fullmatch(key(name))}
-    numbered = {
-        name
-        for pattern, members in _grouped(
-            (series(name), name) for name in names if name not in formants
-        ).items()
-        if (len(members) > 1 or pattern.endswith("[#]"))
-        and not (forms and _BESIDE_FORMANTS.fullmatch(pattern))
-        for name in members
-    }
-    if forms and any(series(name) == "f#" for name in numbered):  # f1 to f40 are no formants
-        forms = [[*formants]]
-    choices = [numbered | set(form) for form in forms or [[]]]
+    forms = [] if any(re.fullmatch(r"f_?\d\d+", key(name)) for name in names) else _formants(names)
+    rest = [name for name in names if not (forms and _FORMANT.fullmatch(key(name)))]
+    strong: set[str] = set()
+    weak: set[str] = (
+        set()
+    )  # `rating1` and `rating2` may be measurements, but do not prove the others to be none
+    for pattern, members in _grouped((series(name), name) for name in rest).items():
+        if (len(members) > 1 or pattern.endswith("[#]")) and not (
+            forms and _BESIDE_FORMANTS.fullmatch(pattern)
+        ):
+            sure = len(members) >= _LONG_SERIES or pattern.endswith("[#]") or _USUAL_SERIES.fullmatch(pattern)
+            (strong if sure else weak).update(members)
+    choices = [strong | set(form) for form in forms] or [strong | weak]
+    if weak and not (forms or strong) and len(names) > 2 * len(weak):
+        choices.insert(0, set(names))
     return [[name for name in names if name in choice] for choice in choices if choice]
 
 

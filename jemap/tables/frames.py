@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from jemap.errors import JemapError
 from jemap.tables import arrow
-from jemap.tables.features import unfit
+from jemap.tables.features import is_known, unfit
 from jemap.tables.inputs import (
     Features,
     as_arrow,
@@ -66,16 +66,17 @@ def _holders(frame: Any, names: list[Any], given: Any, what: str) -> list[Any]:
     if np.isscalar(given) or given is None or np.ndim(given) > 1:
         return []
     ids, source = as_ids(given, what), getattr(given, "name", None)
-    return [name for name in names if _holds(frame[name], ids, name == source)]
+    return [name for name in names if _holds(frame[name], ids, name == source or is_known(str(name)))]
 
 
-def _holds(column: Any, ids: Ids, same_name: bool) -> bool:
+def _holds(column: Any, ids: Ids, named: bool) -> bool:
+    """A column that is `named` as these ids are, or as ids often are, need only determine them."""
     try:
         values = arrow.whole(as_arrow(column))
     except (pa.ArrowException, TypeError, OverflowError):
-        return same_name
+        return named
     if len(values) != len(ids) or not len(ids):
-        return same_name
+        return named
     spread = arrow.from_numpy(np.arange(0, len(ids), 1 + len(ids) // _SAMPLE_ROWS))
     for own, theirs in (
         (values.slice(0, 50), ids.slice(0, 50)),
@@ -91,8 +92,8 @@ def _holds(column: Any, ids: Ids, same_name: bool) -> bool:
         if (meaning[codes] != their_codes).any():
             return False
     if codes.max() == their_codes.max():
-        return same_name or 0 < codes.max() < len(ids) / 2
-    return same_name and codes.max() < len(ids) / 4  # classes that were grouped
+        return named or 0 < codes.max() < len(ids) / 2
+    return named and codes.max() < len(ids) / 4  # classes that were grouped
 
 
 def _taken(values: Ids, rows: pa.Array) -> Ids:

@@ -1,6 +1,7 @@
 """Frames of Kaldi features as tokens."""
 
 import hashlib
+import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from jemap.tables.arrow import from_list, from_numpy, to_numpy
 from jemap.tables.tokens import Columns, Tokens
 
 BATCH_VALUES = 1 << 22
+KNOWN_BY = 256
 
 
 class Archives(Source):
@@ -76,14 +78,13 @@ class Archives(Source):
                         continue
                     taken.append(cells)
                 keys.append(key)
-                heard.append(key + matrix[0, :4].data)
+                heard.append(hashlib.sha256(key + matrix[len(matrix) // 2].data).digest())
                 matrices.append(matrix)
                 if (size := size + matrix.size) >= BATCH_VALUES:
                     yield self._batch(keys, matrices, labels, taken, index / len(self._features))
                     keys, matrices, taken, size = [], [], [], 0
-            self.digests += [(specifier.target, hashlib.sha256(b"".join(sorted(heard))).digest())] * bool(
-                heard
-            )
+            # Archives are cut and joined, so they are known by a sample of utterances that any copy would also give.
+            self.digests += [(specifier.target, digest) for digest in heapq.nsmallest(KNOWN_BY, set(heard))]
         if labels and self.left_out:
             labels.finish()
         if keys:
