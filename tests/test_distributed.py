@@ -222,7 +222,7 @@ def test_every_socket_is_on_loopback(outcomes):
 
 
 def test_a_death_during_a_write_stops_the_others_and_leaves_the_old_file(tmp_path):
-    corpus.model().adapt(*corpus.sample()).save(tmp_path / "profiles.jemap")
+    corpus.model().adapt([[1, 2, 3]], "e", 0).save(tmp_path / "profiles.jemap")
     old = (tmp_path / "profiles.jemap").read_bytes()
     with started(tmp_path, lambda rank, address: ["death", rank, SIZE, address]) as processes:
         assert processes[LAST].wait(240) == -9

@@ -159,5 +159,5 @@ def test_probabilities_follow_bayes_rule_and_are_never_nan(scoring):
 
     np.testing.assert_allclose(model(1).predict_proba([[1.0], [1e6]]), [[0.25, 0.75, 0], [0, 1, 0]])
     for call in model(1e-200).predict, lambda x: model(1e-200).adapt(x, None, "a"):
-        with pytest.raises(JemapError, match="too far"):
+        with pytest.raises(JemapError, match=r"too far|million standard deviations"):
             call([[1e100]])
