@@ -242,7 +242,7 @@ CALLS = {
         lambda j: (plain_stats(j.enrol), list(plain_evidence(j))),
     ),
     "model.adapt": (lambda j: j.model.adapt(*j.enrol), lambda j: plain_stats(j.enrol)),
-    "model.adapt, unlabelled": (lambda j: j.model.adapt(j.test[0], None, j.test[2]), plain_unlabelled),
+    "model.adapt, unlabelled": (lambda j: j.model.adapt(j.test[0], None, j.test[2]).counts, plain_unlabelled),
     "model.adapt, then predict": (whole_job, lambda j: plain_predict(j, plain_stats(j.enrol))),
     "profiles.predict_proba": (lambda j: j.profiles.predict_proba(*j.unlabelled), plain_proba),
     "profiles.decide": (

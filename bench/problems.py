@@ -80,7 +80,7 @@ def whole_jobs(model):
     """By name, each as a function of what `make_job` gives."""
     return {
         "Adapt and predict": lambda enrol, test: model.adapt(*enrol).predict(test[0], test[2]),
-        "Adapt without labels": lambda enrol, test: model.adapt(enrol[0], None, enrol[2]),
+        "Adapt without labels": lambda enrol, test: model.adapt(enrol[0], None, enrol[2]).counts,
         "Fit": lambda enrol, test: jemap.fit(*enrol),
     }
 

@@ -76,7 +76,7 @@ def corpus(name):
     if "JEMAP_SHARED" not in os.environ:
         print(f"{name}: skipped; set JEMAP_SHARED to the folder that holds data/")
         return None
-    return next((Path(os.environ["JEMAP_SHARED"]) / "data").glob(f"{name}.csv*"))
+    return next((Path(os.environ["JEMAP_SHARED"]) / "data").glob(f"{name}.*"))
 
 
 def row(*cells):

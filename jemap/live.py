@@ -7,10 +7,13 @@ from jaxtyping import Float
 
 from jemap.adaptation.enrolment import require_summable
 from jemap.adaptation.saving import Origins
+from jemap.adaptation.weighing import Evidence
 from jemap.core.checks import as_floats
+from jemap.core.decision import NO_LABEL, Costs, Judged, judge
 from jemap.core.kalman import Belief, gains, initial_belief
 from jemap.core.posterior import Posterior
-from jemap.core.scoring import probabilities, require_scored, scores
+from jemap.core.scoring import require_scored
+from jemap.core.stats import Stats
 from jemap.costs import costs_of, named
 from jemap.errors import JemapError
 from jemap.population import Population
@@ -27,11 +30,18 @@ class Holder(Protocol):
     @property
     def model(self) -> Population: ...
 
+    def update(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None: ...
+
     def remove(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None: ...
 
 
 class Live:
     """One speaker of some profiles. What it learns goes into them, and it follows other changes to them."""
+
+    _belief: Belief
+    _heard: Stats  # by the belief
+    _loose: int  # tokens of this speaker
+    _seen: tuple[Any, ...]
 
     def __init__(self, profiles: Holder, speaker: str | int) -> None:
         self.profiles, self.speaker = profiles, speaker
@@ -44,6 +54,7 @@ class Live:
         self._slots: dict[int, int] = {}
         self._lock = profiles.cells.lock
         with self._lock:
+            self._restart()
             self._catch_up()
 
     @property
@@ -57,15 +68,7 @@ class Live:
             return self._current().variances.copy()
 
     def predict_proba(self, token: Any) -> Float[np.ndarray, " C"]:
-        model = self.profiles.model
-        x, rule = model.project(self._rescale(token)), model.classifier.rule
-        with self._lock:
-            belief = self._current()
-            variances = belief.variances if rule.exact else None
-            predictive = rule.predictive(self._counts, Posterior(belief.means, variances))
-        found = probabilities(scores(rule, predictive, x).log_density, model.class_probs)[0]
-        require_scored(found)
-        return found
+        return self._judge(token, Costs()).probabilities[0]
 
     def predict(self, token: Any) -> Any:
         """The likeliest class."""
@@ -73,33 +76,25 @@ class Live:
 
     def decide(self, token: Any, costs: Any = None, *, reject: float | None = None) -> Any:
         """As `Profiles.decide`."""
-        decision = costs_of(self._classes, costs, reject).decide(self.predict_proba(token)[None])
-        return named(decision, self._classes)[0]
+        return named(self._judge(token, costs_of(self._classes, costs, reject)).decision, self._classes)[0]
 
-    def observe(self, token: Any, label: str | int, weight: float = 1.0) -> None:
-        """Learn from a token."""
-        index, total = self._index(label), self._rescale(token, to_sum=True)[0]
+    def observe(self, token: Any, label: str | int | None, weight: float = 1.0) -> None:
+        """Learn from a token, which may have no label."""
+        model, index, x = self.profiles.model, self._index(label), self._rescale(token, to_sum=True)
         if np.ndim(weight):
             raise JemapError("a live loop takes one weight a token")
         require_weights(given := as_floats("the weight", weight), "the weight")
         require_summable(given)
+        trusted = index >= 0 and (
+            model.token_model is None or model.screen.suspicion(x, np.array([index]))[0] <= 1
+        )
         with self._lock:
-            self._hear(index, weight, weight * total)
+            if trusted:
+                self._add(index, np.append(weight, weight * x))
+            else:
+                self.profiles.update(self._matrix(token), label, self._id, weight)
 
-    def _hear(self, index: int, weight: float, total: Float[np.ndarray, " D_in"]) -> None:
-        cells, model = self.profiles.cells, self.profiles.model
-        self.profiles.origins.settled(cells)
-        self._belief = self._current().hear(model.prior.noise, index, weight, model.project(total))
-        self._counts[index] += weight
-        if self._row < 0:
-            self._row = int(cells.admit(self._id)[0])
-        if index not in self._slots:
-            self._slots[index] = cells.slots(np.array([self._row]), np.array([index]))[0]
-        cells.totals[self._slots[index]] += np.concatenate([[weight], total])
-        cells.touch(self._row)
-        self._seen = self._state()
-
-    def retract(self, token: Any, label: str | int, weight: float = 1.0) -> None:
+    def retract(self, token: Any, label: str | int | None, weight: float = 1.0) -> None:
         """Take back a token that was given this label."""
         self._index(label)
         self.profiles.remove(self._matrix(token), label, self._id, weight)
@@ -112,30 +107,77 @@ class Live:
     def __repr__(self) -> str:
         return f"Live(speaker {self.speaker!r}, {self.profiles.model!r})"
 
+    def _judge(self, token: Any, costs: Costs) -> Judged:
+        x, scorer = self.profiles.model.project(self._rescale(token)), self.profiles.model.classifier.scorer
+        with self._lock:
+            belief, counts = self._current(), self._heard.counts
+            predictive = scorer.rule.predictive(
+                counts, Posterior(belief.means, belief.variances if scorer.rule.exact else None)
+            )
+            speaker = predictive, scorer.tokens.temper(counts, self._guessed)
+        with np.errstate(over="ignore", invalid="ignore"):
+            found = judge(scorer, costs, speaker, x, np.array([NO_LABEL]))
+        require_scored(found.probability)
+        return found
+
+    def _add(self, index: int, totals: Float[np.ndarray, " 1+D_in"]) -> None:
+        """A trusted token goes straight to its cell and, unless it changes the weight of loose ones, to the belief."""
+        cells = self.profiles.cells
+        if (current := self._seen == self._state()) and not self._loose:
+            self._hear(index, totals[0], self.profiles.model.project(totals[1:]))
+        self.profiles.origins.settled(cells)
+        if self._row < 0 or not current:
+            self._row, self._slots = int(cells.admit(self._id)[0]), {}
+        if index not in self._slots:
+            self._slots[index] = cells.slots(np.array([self._row]), np.array([index]))[0]
+        cells.totals[self._slots[index]] += totals
+        cells.touch(self._row)
+        if current and not self._loose:
+            self._seen = self._state()
+
+    def _hear(self, index: int, count: float, total: Float[np.ndarray, " D"]) -> None:
+        self._belief = self._belief.hear(self.profiles.model.prior.noise, index, count, total)
+        self._heard.counts[index] += count
+        self._heard.sums[index] += total
+
     def _current(self) -> Belief:
         if self._seen != self._state():
             self._catch_up()
         return self._belief
 
     def _state(self) -> tuple[Any, ...]:
-        """Something that changes whenever this speaker's profile does."""
+        """Something that changes whenever this speaker's evidence does."""
         cells = self.profiles.cells
-        return cells, cells.clock if self._row < 0 else cells.stamps[self._row]
+        return self.profiles.model, cells, cells.clock if self._row < 0 else cells.stamps[self._row]
+
+    def _restart(self) -> None:
+        prior = self.profiles.model.prior
+        self._belief, self._heard = (
+            initial_belief(prior),
+            Stats(np.zeros(len(prior.mean)), np.zeros(prior.mean.shape)),
+        )
 
     def _catch_up(self) -> None:
-        """Start again from the prior. That is also how a token is taken back, as downdates lose precision."""
-        model, cells = self.profiles.model, self.profiles.cells
-        rows = cells.find(self._id)
-        counts, sums = cells.stats(rows, model.projection)
-        belief = initial_belief(model.prior)
-        for label in np.flatnonzero(counts[0]):
-            belief = belief.hear(model.prior.noise, int(label), counts[0, label], sums[0, label])
-        self._belief, self._counts = belief, counts[0]
-        self._row = int(rows[0])
-        self._slots.clear()
+        """Hear what has changed in each class. Taking much back would lose precision, so that starts from the prior."""
+        cells = self.profiles.cells
+        evidence = Evidence.of(self.profiles.model, cells, rows := cells.find(self._id))
+        (counts,), (sums,) = evidence.stats(rows)
+        if (counts < 0.8 * self._heard.counts).any():
+            self._restart()
+        changes = Stats(counts, sums).plus(self._heard.times(-1))
+        for label in np.flatnonzero((changes.counts != 0) | changes.sums.any(1)).tolist():
+            self._hear(label, changes.counts[label], changes.sums[label])
+        self._heard, self._guessed, self._loose = (
+            Stats(counts, sums),
+            evidence.guessed(rows)[0],
+            cells.loose.sizes(rows)[0],
+        )
+        self._row, self._slots = int(rows[0]), {}
         self._seen = self._state()
 
     def _index(self, label: Any) -> int:
+        if label is None:
+            return NO_LABEL
         if not isinstance(label, str | int | np.integer | np.bool_):
             raise JemapError("a live loop takes one label a token; profiles.update takes other kinds")
         if label in self._indices:

@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jemap.core.checks import as_floats
-from jemap.core.prior import Prior, Whitened, frozen, whitened
-from jemap.core.scoring import Classifier, Exact, Table
+from jemap.core.prior import Prior, frozen, whitened
+from jemap.core.scoring import Classifier, Exact, Scorer, Table
+from jemap.core.token_model import GAUSSIAN, TokenModel
+from jemap.core.trust import Referee, Screen
 from jemap.costs import class_probabilities
 from jemap.errors import JemapError
 from jemap.io.store import StoredModel
@@ -41,6 +43,7 @@ class Population:
         projection: Float[np.ndarray, "D_in D"] | None = None,
         report: Report | None = None,
         scoring: str | Table = "exact",
+        token_model: TokenModel | None = None,
     ) -> None:
         if not isinstance(scoring, Table) and scoring not in ("exact", "table"):
             raise JemapError(f"scoring must be 'exact' or 'table', not {scoring!r}")
@@ -55,37 +58,43 @@ class Population:
         self.columns = columns._replace(features=_feature_names(columns.features, self.width))
         self.scale = scale
         self._inverse = scale_named(scale).inverse
-        self.report = report
+        self.report, self.token_model = report, token_model
         self._table = scoring if isinstance(scoring, Table) else None
         self.scoring = "table" if self._table else scoring
 
     @property
     def record(self) -> StoredModel:
         """The arguments that make this model. Its table is among them, as that is slow to make."""
-        rest = self.columns, self.scale, self.projection, self.report, self._rule()
+        scoring = self.table if self.scoring == "table" else "exact"
+        rest = self.columns, self.scale, self.projection, self.report, scoring, self.token_model
         return StoredModel(self.prior, self.labels, self.class_probs, *rest)
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), tuple(self.record)
 
-    @property
+    @cached_property
     def classifier(self) -> Classifier:
-        rule = self._rule()
+        rule = self.table if self.scoring == "table" else Exact(self.prior.noise)
         return Classifier(
-            self.prior,
-            Exact(self.prior.noise) if isinstance(rule, str) else rule,
-            self.class_probs,
-            self.projection,
+            self.prior, whitened(self.prior), Scorer(rule, self.token_model or GAUSSIAN, self.class_probs)
         )
 
-    def _rule(self) -> str | Table:
-        if self.scoring == "table" and self._table is None:
-            self._table = Table.of(self.prior)
-        return self._table or "exact"
+    @property
+    def guesser(self) -> Classifier:
+        """What labels the unlabelled tokens, which is always by the table."""
+        return self.classifier._replace(scorer=self.classifier.scorer._replace(rule=self.table))
 
     @cached_property
-    def whitened(self) -> Whitened:
-        return whitened(self.prior)
+    def table(self) -> Table:
+        return self._table or Table.of(self.prior)
+
+    @cached_property
+    def screen(self) -> Screen:
+        return Screen.of(self.prior, self.token_model or GAUSSIAN, self.projection)
+
+    @cached_property
+    def referee(self) -> Referee:
+        return Referee.of(self.prior, self.token_model or GAUSSIAN)
 
     @cached_property
     def reach(self) -> Float[np.ndarray, " D_in"]:

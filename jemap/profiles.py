@@ -14,15 +14,17 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
 
-from jemap.adaptation import classification, enrolment, export, routing, saving
+from jemap.adaptation import classification, enrolment, export, removal, routing, saving
 from jemap.adaptation.classification import Verdicts
+from jemap.adaptation.settling import settle
+from jemap.adaptation.weighing import Evidence
 from jemap.core.decision import Costs
 from jemap.core.posterior import Posterior
 from jemap.costs import costs_of, named
 from jemap.distributed import current
 from jemap.errors import JemapError
 from jemap.groups import Rows
-from jemap.jobs import host
+from jemap.jobs import anywhere
 from jemap.live import Live
 from jemap.population import Population, correspondence
 from jemap.tables import arrow
@@ -62,7 +64,7 @@ class Profiles(Generic[ModelType]):
         self.model, self.origins = model, saving.Origins(origins or {})
         self.origins.born = time.time_ns() if cells is None else None
         self.cells = cells or Cells(len(model.classes), model.width)
-        self._latest: tuple[tuple[Cells, int], Posterior] | None = None
+        self._latest: tuple[tuple[Population, Cells, int], Posterior] | None = None
 
     @_locked
     def __len__(self) -> int:
@@ -89,12 +91,14 @@ class Profiles(Generic[ModelType]):
     @_locked
     def tokens(self) -> float:
         """The sum of all the counts."""
-        return float(self.cells.used[:, 0].sum())
+        return self.cells.tokens
 
     @property
     @_locked
     def counts(self) -> Float[np.ndarray, "P C"]:
-        return self.cells.counts(self.cells.rows)
+        """A suspect token counts in full here, and an unlabelled one is shared among the classes."""
+        rows = self.cells.rows
+        return Evidence.of(self.model, self.cells, rows).counts(rows, weighed=False)
 
     @property
     def means(self) -> Float[np.ndarray, "P C D"]:
@@ -144,10 +148,7 @@ class Profiles(Generic[ModelType]):
 
     def to_frame(self) -> Any:
         """`export` as a pandas frame."""
-        try:
-            return self.export().read_all().to_pandas()
-        except ModuleNotFoundError as error:
-            raise JemapError("to_frame needs pandas: install it, or use export() for Arrow") from error
+        return _as_frame(self.export())
 
     def predict(self, x: Any, speakers: Any) -> np.ndarray:
         """Each token's likeliest class."""
@@ -169,12 +170,16 @@ class Profiles(Generic[ModelType]):
     def surprise(self, x: Any, labels: Any, speakers: Any) -> Float[np.ndarray, " N"]:
         """The chance that a token of this speaker and class lies farther out: small for an outlier.
 
-        It is the χ² tail, with D degrees of freedom, of the squared distance under N(μ̂_k, S_k + R_k).
+        For a token with no label, it is the chance that one of any class lies farther from them all.
         """
-        tokens = self.model.tokens(x, labels, speakers)
-        if tokens.labels is None or isinstance(tokens.labels, Soft) or tokens.labels.null_count:
-            raise JemapError("surprise needs a label for every token")
-        return classification.classify(self.model, self.cells, tokens, Costs(), False).surprise
+        if isinstance((tokens := self.model.tokens(x, labels, speakers)).labels, Soft):
+            raise JemapError("surprise needs a label for a token, or none, and not probabilities")
+        return classification.surprise(self.model, self.cells, tokens)
+
+    def discounted(self) -> Any:
+        """The enrolled tokens that count for under half, as a pandas frame: speaker, label, trust and the features."""
+        with self.cells.lock:
+            return _as_frame(export.discounted(self.model, self.cells))
 
     def classify(
         self,
@@ -201,13 +206,10 @@ class Profiles(Generic[ModelType]):
         self._enrol(map(private, batches))
 
     def remove(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None:
-        """Take tokens back. They need labels or probabilities, and their weights after any decay."""
-        tokens = self.model.tokens(x, labels, speakers, weights)
-        taken = enrolment.reduce(
-            self.model, enrolment.shares_of(self.model, [tokens], need_labels=True), self.cells
-        )
+        """Take tokens back, as they were given, with their weights after any decay."""
+        shares = list(enrolment.shares_of(self.model, [self.model.tokens(x, labels, speakers, weights)]))
         with self._changing():
-            enrolment.subtract(self.model, self.cells, taken)
+            removal.remove(self.model, self.cells, shares)
 
     def decay(self, factor: float) -> None:
         """Multiply the weight of every token so far by `factor`."""
@@ -238,6 +240,7 @@ class Profiles(Generic[ModelType]):
             _require_held(self.cells, other.cells)
             self.cells.merge(other.cells, relabel, features)
             self.origins = self.origins.joined(other.origins)
+            self._settle(other.cells)
 
     @_locked
     def with_model(self, model: ModelType) -> Profiles[ModelType]:
@@ -287,6 +290,12 @@ class Profiles(Generic[ModelType]):
             else:
                 new.part, new.files, cells = cells.part, cells.files, new
             cells.lock, self.cells = self.cells.lock, cells
+            if cells is not new:
+                self._settle(new)
+
+    def _settle(self, added: Cells) -> None:
+        if len(holders := added.loose.holders()):
+            settle(self.model, self.cells, self.cells.names.find(added.names.take(holders)))
 
     def _classify(self, x: Any, speakers: Any, costs: Costs, probabilities: bool = False) -> Verdicts:
         tokens = self.model.tokens(x, None, speakers)
@@ -295,15 +304,9 @@ class Profiles(Generic[ModelType]):
     @_locked
     def _solve(self, rows: Rows, variances: bool) -> tuple[pa.Array, Float[np.ndarray, "P C"], Posterior]:
         """The ids of those who have a profile, and everyone's counts and posteriors."""
-        model, ids = self.model, self.cells.names.take(rows[rows >= 0])
-        stats = self.cells.stats(rows, model.projection)
-        if host.is_small(model.prior, len(rows), 0, variances) and host.is_precise(
-            model.whitened, stats.counts
-        ):
-            return ids, stats.counts, host.solve(model.whitened, stats, variances)
-        from jemap.arrays import adapt  # which imports JAX
-
-        return ids, stats.counts, adapt(model.prior, *stats, variances=variances)
+        ids, evidence = self.cells.names.take(rows[rows >= 0]), Evidence.of(self.model, self.cells, rows)
+        found = anywhere.solve(self.model.classifier, evidence.stats(rows), variances)
+        return ids, evidence.counts(rows, weighed=False), found
 
     @_locked
     def _chunked(self, variances: bool) -> list[Rows]:
@@ -314,12 +317,21 @@ class Profiles(Generic[ModelType]):
     @_locked
     def _everyone(self, variances: bool) -> Posterior:
         """Remembered until the profiles change, so that `profiles.means[i]` in a loop solves once."""
-        state = self.cells, self.cells.clock
+        state = self.model, self.cells, self.cells.clock
         if self._latest is None or self._latest[0] != state or (variances and self._latest[1][1] is None):
             self._latest = state, self.posterior(variances=variances)
             for array in self._latest[1][: 1 + variances]:
                 array.flags.writeable = False  # type: ignore[union-attr]
         return self._latest[1]
+
+
+def _as_frame(rows: pa.RecordBatchReader) -> Any:
+    try:
+        return rows.read_all().to_pandas()
+    except ModuleNotFoundError as error:
+        raise JemapError(
+            "a frame needs pandas: install it, or use export() or the command for Arrow"
+        ) from error
 
 
 def _require_held(cells: Cells, new: Cells) -> None:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 
 from jemap import learn
-from jemap.core.scoring import LEVELS
+from jemap.core.scoring import has_room_for_table
 from jemap.costs import class_probabilities
 from jemap.distributed import Team, current
 from jemap.errors import JemapError
@@ -29,8 +29,6 @@ from jemap.tables.names import Names, common_type, holders, spelled
 from jemap.tables.scales import rescale, scale_named
 from jemap.tables.spill import Shelf
 from jemap.tables.tokens import Columns, Tokens
-
-MAX_TABLE_NUMBERS = 2**27  # a model whose scoring table would be larger scores exactly
 
 
 def fit(
@@ -120,12 +118,15 @@ def _fit(
             for x, labels, owners in kept:
                 yield learn.Batch(np.asarray(x[:], np.float64), ranks[labels[:]], places[owners[:]])
 
-        found = learn.learn(learn.Corpus(batches, len(ids), len(names), width, team), settings)
+        with np.errstate(divide="ignore"):
+            zero = float(scale_named(scale).forward(np.zeros(())))
+        found = learn.learn(learn.Corpus(batches, len(ids), len(names), width, team, zero), settings)
     class_probs = found.frequencies if class_probs is None else class_probs
-    tabulated = not settings.plain and len(LEVELS) * found.prior.noise.size <= MAX_TABLE_NUMBERS
-    scoring = "table" if tabulated else "exact"
+    scoring = "table" if not settings.plain and has_room_for_table(found.prior) else "exact"
     report = found.report._replace(notes=notes + found.report.notes)
-    return Model(found.prior, names, class_probs, columns, scale, found.projection, report, scoring)
+    return Model(
+        found.prior, names, class_probs, columns, scale, found.projection, report, scoring, found.token_model
+    )
 
 
 def _agreed(columns: Columns, features: tuple[str, ...], team: Team) -> tuple[Columns, int]:

@@ -65,17 +65,26 @@ def probabilities(model, counts, sums, x, owners):
 
 
 def annealed_labels(model, counts, sums, x, owners, densities=log_densities):
-    """The rounds that docs/model.md describes under "No labels"."""
-    ids, classes = range(len(counts)), counts.shape[1]
-    shares = np.zeros((len(x), classes))
-    for most, power in zip(
-        [0, 1, 1, 1, 1, 2, 4, 8, 16], [0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1], strict=True
-    ):
-        said, totals = tally(x, shares, owners, ids)
-        trust = np.minimum(1, most / np.maximum(said.mean(1, keepdims=True), 1e-300))
-        found = densities(model.prior, counts + trust * said, sums + trust[..., None] * totals, x, owners)
-        shares = softmax(power * found + np.log(said + 20 * classes * model.class_probs)[owners], axis=1)
-    return shares
+    """Each token's weighted shares after the runs that docs/model.md describes under "No labels"."""
+    ids, classes, chance = range(len(counts)), counts.shape[1], model.class_probs @ model.class_probs
+
+    def worth(said, most):
+        return np.minimum(1, most * said.sum(1) / np.maximum((said**2).sum(1), 1e-300))[:, None]
+
+    def run(powers, belief):
+        shares = np.zeros((len(x), classes))
+        for most, power in zip([0, 1, 1, 1, 1, 2, 4, 8, 16], powers, strict=False):
+            said, totals = tally(x, shares, owners, ids)
+            known = counts + worth(said, most) * said, sums + worth(said, most)[..., None] * totals
+            frequencies = np.log(said + belief * classes * model.class_probs)[owners]
+            shares = softmax(power * densities(model.prior, *known, x, owners) + frequencies, axis=1)
+        said = tally(x, shares, owners, ids)[0]
+        expected = said.sum(1) ** 2 * chance + said.sum(1) * (1 - chance) / 2
+        return shares, worth(said, 1)[owners], (expected / np.maximum((said**2).sum(1), 1e-300))[owners, None]
+
+    few, discount, first = run([1, 1, 1], 0.3)
+    every, _, second = run([0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1], 20)
+    return np.where((first > 0.7) | (first > 0.5) & (second > 0.95), every, discount * few)
 
 
 def contents(profiles):

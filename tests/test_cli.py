@@ -86,12 +86,14 @@ def test_costs_and_rejection():
     rows = table("classify", "p.jemap", "line.csv", "--probabilities", "--reject", 0.05)
     probabilities = np.transpose([column(rows, f"p_{name}") for name in "abc"])
     rejected = [row["predicted"] == "undecidable" for row in rows]
-    assert rejected == (probabilities.max(axis=1) < 0.95).tolist()
+    # The line's ends lie far from every class, and so may be declined too.
+    near = slice(30, -30)
+    assert rejected[near] == (probabilities.max(axis=1) < 0.95)[near].tolist()
     assert 0 < sum(rejected) < len(rows)
     Path("costs.csv").write_text(",c,a,b\nundecidable,.5,.5,.5\nb,1,20,0\na,1,0,1\nc,0,1,1\n")
     best = (probabilities @ np.array([[0, 1, 1], [20, 0, 1], [1, 1, 0], [0.5] * 3]).T).argmin(axis=1)
     decided = [row["predicted"] for row in table("classify", "p.jemap", "line.csv", "--costs", "costs.csv")]
-    assert decided == np.array(["a", "b", "c", "undecidable"])[best].tolist()
+    assert decided[near] == np.array(["a", "b", "c", "undecidable"])[best[near]].tolist()
     Path("costs.csv").write_text(",a,b\na,0,1\nb,1,0\n")
     assert "'c'" in refused("classify", "p.jemap", "line.csv", "--costs", "costs.csv")
 

@@ -161,8 +161,13 @@ def test_calibration_error_sees_overconfidence():
     random = np.random.default_rng(0)
     confidence = random.uniform(0.4, 1, 100_000)
     luck = random.random(100_000)
-    assert metrics.calibration_error(luck > confidence, confidence) < 0.01
-    assert metrics.calibration_error(luck > confidence - 0.2, confidence) == pytest.approx(0.2, abs=0.01)
+    for excess in (0, 0.2):
+        wrong = luck > confidence - excess
+        outcome = metrics.Outcome(np.arange(len(luck)) % 9, wrong, confidence, luck, luck)
+        found = metrics.score(outcome, outcome)
+        assert found.calibration_error == pytest.approx(excess, abs=0.01)
+        gaps = [band.confidence - band.accuracy for band in found.reliability]
+        assert gaps == pytest.approx([excess] * 6, abs=0.02)
 
 
 def test_a_rejection_cost_rejects_its_share():

@@ -115,7 +115,7 @@ def test_scales_projections_and_named_features_apply():
     ("call", "message"),
     [
         (lambda live: live.observe([1, 2, 3], "x"), "does not know the label 'x'"),
-        (lambda live: live.observe([1, 2, 3], None), "one label"),
+        (lambda live: live.retract([1, 2, 3], None), "not among their latest unlabelled"),
         (lambda live: live.observe([1, 2, 3], np.nan), "one label"),
         (lambda live: live.observe([1, np.nan, 3], "e"), f"{FEATURES[1]!r} is missing"),
         (lambda live: live.observe([1, 2], "e"), "2 features"),

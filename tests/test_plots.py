@@ -100,18 +100,21 @@ def result():
     def scores(**errors):
         outcomes = {
             method: metrics.Outcome(
-                np.arange(100) % 7, np.arange(100) < n, np.linspace(0.5, 1, 100), np.ones(100)
+                np.arange(100) % 7, np.arange(100) < n, np.linspace(0.5, 1, 100), *np.ones((2, 100))
             )
             for method, n in errors.items()
         }
         return {method: metrics.score(outcome, outcomes["none"]) for method, outcome in outcomes.items()}
 
     enrolment = {1: scores(none=20, emap=15), 2: scores(none=20, emap=10)}
-    return Evaluation(7, 200, 3, 2, 5, {}, enrolment[1], enrolment[2], enrolment, ())
+    return Evaluation(7, 200, 3, 2, 5, {}, enrolment[1], enrolment[2], {}, enrolment, ())
 
 
 def test_curves_show_the_evaluation(result):
-    left, right = plots.curves(result).axes
+    left, right, reliability = plots.curves(result).axes
+    np.testing.assert_allclose(
+        reliability.lines[-1].get_xydata()[[0, -1]], [[54.8, 50], [95.2, 100]], atol=0.1
+    )
     np.testing.assert_allclose(left.lines[-1].get_xydata(), [[1, 15], [2, 10]])
     np.testing.assert_allclose(right.lines[-1].get_xydata()[[0, -1]], [[0, 15], [30, 0]])
 

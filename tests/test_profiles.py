@@ -79,7 +79,7 @@ def test_unlabelled_tokens_are_judged_with_all_else_known_of_their_speaker():
     x, _, speakers = data.part(hidden)
     owners = one_hot(speakers, IDS).argmax(1)
     soft = annealed_labels(model(), known[..., 0], known[..., 1:], x, owners)
-    expected.update(x, soft, speakers)
+    expected.update(x, soft / soft.sum(1, keepdims=True), speakers, soft.sum(1))
     np.testing.assert_allclose(profiles.means, expected.means, atol=1e-5)
     assert model().adapt(x, None, speakers).tokens == pytest.approx(len(x))
 
@@ -209,7 +209,7 @@ X = np.ones((2, 3))
         (lambda p: p.merge(others(features=("F1", "F2", "F4"))), "features differ"),
         (lambda p: p.merge(others(scale="log")), "scales differ"),
         (lambda p: p.merge(model()), "only other profiles"),
-        (lambda p: p.surprise(X, ["e", None], "7"), "needs a label"),
+        (lambda p: p.surprise(X, np.ones((2, 4)) / 4, "7"), "not probabilities"),
     ],
 )
 def test_a_failed_call_names_the_cause_and_changes_nothing(call, message):

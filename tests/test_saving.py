@@ -298,12 +298,15 @@ from corpus import model, sample
 x, labels, speakers = sample()
 profiles = model().adapt(x, labels, speakers)
 expected, means = profiles.predict_proba(x, speakers), profiles.posterior().means
+guessed = model().adapt(x, None, speakers).means
+jemap.adapt(model().prior, np.ones(4), np.ones((4, 3)))
 
 def work():
     np.testing.assert_allclose(profiles.predict_proba(x, speakers), expected, atol=1e-9)
     np.testing.assert_allclose(profiles.posterior().means, means, atol=1e-9)
+    np.testing.assert_allclose(model().adapt(x, None, speakers).means, guessed, atol=1e-6)
     try:
-        profiles.update(x, None, speakers)
+        jemap.fit(x, labels, speakers)
     except jemap.JemapError as error:
         print(error, flush=True)
 

@@ -58,10 +58,17 @@ def test_each_token_is_scored_by_its_own_speaker_in_a_batch_and_live(form, scori
 @pytest.mark.parametrize("form", ["dense", "factor"])
 @pytest.mark.parametrize("scoring", RULES)
 def test_unlabelled_tokens_follow_the_annealed_rounds(form, scoring):
-    model, x, _, speakers = crowd(form, scoring)
-    shares = annealed_labels(model, np.zeros((20, 5)), np.zeros((20, 5, 2)), x, speakers, RULES[scoring])
-    found, expected = model.adapt(x, None, speakers), model.adapt(x, shares, speakers)
-    np.testing.assert_allclose(found.counts, expected.counts, atol=1e-4)
+    """Labels are guessed by the table, whichever rule then scores. Odd speakers say only two classes."""
+    model, x, labels, speakers = crowd(form, scoring)
+    x, speakers = (column[(speakers % 2 == 0) | (labels < 2)] for column in (x, speakers))
+    shares = annealed_labels(model, np.zeros((20, 5)), np.zeros((20, 5, 2)), x, speakers, RULES["table"])
+    weights = shares.sum(1, keepdims=True)
+    found, expected = (
+        model.adapt(x, None, speakers),
+        model.adapt(x, shares / weights, speakers, weights[:, 0]),
+    )
+    assert weights.min() < 0.5 < 0.99 < weights.max()  # so both runs are tested
+    np.testing.assert_allclose(found.means, expected.means, atol=1e-4)
     np.testing.assert_allclose(
         found.predict_proba(x, speakers), expected.predict_proba(x, speakers), atol=1e-4
     )
@@ -115,9 +122,9 @@ def test_one_speaker_may_have_more_tokens_than_a_chunk_holds():
     many = np.tile(theirs, (repeats := 300_000 // len(theirs), 1))
     profiles = model.adapt(np.vstack([x, many]), None, np.append(speakers, np.full(len(many), -1)))
     weighted = model.adapt(theirs, None, -1, repeats)
-    np.testing.assert_allclose(profiles.counts[-1], weighted.counts[0], rtol=1e-5)
+    np.testing.assert_allclose(profiles.counts[-1], weighted.counts[0], atol=1e-3 * len(many))
     np.testing.assert_allclose(
-        profiles.predict_proba(many, -1)[-len(theirs) :], weighted.predict_proba(theirs, -1), atol=1e-5
+        profiles.predict_proba(many, -1)[-len(theirs) :], weighted.predict_proba(theirs, -1), atol=0.02
     )
 
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, Float, Int
 
-from jemap.core.decision import Costs, Judged
-from jemap.core.scoring import require_scored
+from jemap.adaptation.weighing import Evidence
+from jemap.core.decision import ANY_CLASS, Costs
+from jemap.core.token_model import NEAREST, OWN
 from jemap.groups import Groups
-from jemap.jobs import Known, host
+from jemap.jobs import anywhere
 from jemap.population import Population
 from jemap.tables import arrow
 from jemap.tables.cells import Cells
@@ -34,6 +34,11 @@ class Verdicts(NamedTuple):
 def classify(model: Population, cells: Cells, tokens: Tokens, costs: Costs, probabilities: bool) -> Verdicts:
     """The verdicts on a batch in memory."""
     return _verdicts(model, *_judge(model, cells, costs, probabilities, *_encode(model, cells, tokens)))
+
+
+def surprise(model: Population, cells: Cells, tokens: Tokens) -> Float[np.ndarray, " N"]:
+    rows, x, labels = _encode(model, cells, tokens)
+    return _judge(model, cells, Costs(), False, rows, x, np.where(labels < 0, np.int32(ANY_CLASS), labels))[2]
 
 
 def classify_batches(
@@ -71,33 +76,31 @@ def _judge(
     x: Float[np.ndarray, "N D"],
     labels: Int[np.ndarray, " N"],
 ) -> list[np.ndarray]:
-    """Decisions, top probabilities, squared distances from the labels' means, known, all probabilities."""
-    known = Known(Groups.of(rows), cells.counts, partial(cells.stats, projection=model.projection))
-    size, speakers, classifier = len(x), known.speakers.ids, model.classifier
-    judged = Judged(
-        np.empty(size, np.int32),
-        np.empty(size),
-        np.empty(size),
-        np.empty((size, cells.classes * keep_probabilities)),
-    )
+    """Decisions, top probabilities, surprise, known, all probabilities."""
+    speakers, columns = Groups.of(rows), cells.classes * keep_probabilities
     with cells.lock:
-        small = host.is_small(model.prior, len(speakers), size, classifier.rule.exact)
-        if small and host.is_precise(model.whitened, cells.counts(speakers)):
-            host.classify(classifier, model.whitened, known, x, labels, costs, judged)
-        else:
-            from jemap.jobs import tokens as device  # which imports JAX
+        known = Evidence.of(model, cells, speakers.ids).known(speakers)
+        decisions, top, distances, kept = anywhere.classify(
+            model.classifier, known, x, labels, costs, columns
+        )
+    return [decisions, top, _surprise(model, distances, labels), rows >= 0, kept]
 
-            device.classify(classifier, known, x, labels, costs, judged)
-    require_scored(judged.probability)
-    return [*judged[:3], rows >= 0, judged.probabilities]
+
+def _surprise(
+    model: Population, distances: Float[np.ndarray, " N"], labels: Int[np.ndarray, " N"]
+) -> np.ndarray:
+    if np.isnan(distances).all():
+        return distances
+    from scipy.special import chdtrc, fdtrc
+
+    features = model.prior.mean.shape[1]
+    if model.token_model is None:
+        return chdtrc(features, distances)
+    return fdtrc(features, model.token_model.tails[np.where(labels < 0, NEAREST, OWN)], distances / features)
 
 
 def _verdicts(model: Population, *answers: np.ndarray) -> Verdicts:
     decisions, top, surprise, known, kept = answers
-    if not np.isnan(surprise).all():
-        from scipy.special import chdtrc
-
-        surprise = chdtrc(model.prior.mean.shape[1], np.maximum(surprise, 0))
     decided = decisions < len(model.classes)
     predicted = pa.DictionaryArray.from_arrays(arrow.from_numpy(decisions * decided, decided), model.labels)
     return Verdicts(predicted, top, surprise, known, kept if kept.shape[1] else None)

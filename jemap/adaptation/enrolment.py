@@ -1,6 +1,5 @@
-"""Reducing batches of tokens to cells, and taking them back."""
+"""Reducing batches of tokens to cells, and to the few that stay loose."""
 
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -9,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jemap.core.stats import Stats
+from jemap.adaptation.settling import settle
 from jemap.errors import JemapError
-from jemap.groups import Groups, Rows, offsets_of
-from jemap.jobs import Known
+from jemap.groups import Rows, offsets_of
 from jemap.population import Population
 from jemap.tables.cells import Cells
 from jemap.tables.inputs import as_ids, check, describe, require_weights
+from jemap.tables.loose import MOST_LOOSE, Loose
 from jemap.tables.names import Ids
 from jemap.tables.spill import Regrouper, Shelf
 from jemap.tables.tokens import Soft, Tokens
@@ -23,11 +22,13 @@ from jemap.threads import behind
 
 _PIECE_NUMBERS = 1 << 22  # in the tokens that are put on the model's scale at once
 _HEAVIEST = 1e9
-_NEGLIGIBLE = 1e-9  # a class with less of a speaker's unlabelled tokens than this is not stored as heard
 
 
 class Shares(NamedTuple):
-    """Checked tokens on the model's scale, and how much of each goes to which class. Class -1 is no label."""
+    """Checked tokens on the model's scale, and how much of each goes to which class.
+
+    Class -1 is no label, and -2 - k a suspect token of class k.
+    """
 
     speakers: Ids
     x: Float[np.ndarray, "N D"]
@@ -36,7 +37,7 @@ class Shares(NamedTuple):
     starts: Int[np.ndarray, " N+1"] | None = None  # of each token's shares, if it need not have exactly one
 
 
-def shares_of(model: Population, batches: Iterable[Tokens], need_labels: bool = False) -> Iterator[Shares]:
+def shares_of(model: Population, batches: Iterable[Tokens]) -> Iterator[Shares]:
     for tokens in batches:
         check(tokens)
         weights, starts = np.ones(len(tokens.x)) if tokens.weights is None else tokens.weights, None
@@ -45,20 +46,39 @@ def shares_of(model: Population, batches: Iterable[Tokens], need_labels: bool = 
         else:
             labels = model.class_indices(tokens.labels, len(tokens.x))
         require_summable(weights)
-        if need_labels and labels.min(initial=0) < 0:
-            raise JemapError(f"{describe(tokens)(int(labels.argmin()))} needs a label or class probabilities")
         for first in range(0, len(tokens.x), step := 1 + _PIECE_NUMBERS // model.width):
             rows = slice(first, first + step)
             edges = None if starts is None else starts[first : first + step + 1]
             theirs = rows if edges is None else slice(edges[0], edges[-1])
             x = model.rescale(tokens.x[rows], describe(tokens, first), to_sum=True)
+            edges = None if edges is None else edges - edges[0]
             yield Shares(
-                tokens.speakers[rows],
-                x,
-                labels[theirs],
-                weights[theirs],
-                None if edges is None else edges - edges[0],
+                tokens.speakers[rows], x, _screened(model, x, labels[theirs], edges), weights[theirs], edges
             )
+
+
+def _screened(
+    model: Population, x: np.ndarray, labels: Int[np.ndarray, " shares"], starts: np.ndarray | None
+) -> np.ndarray:
+    """A token that is shared among several classes already says how sure it is."""
+    if model.token_model is None or labels.max(initial=-1) < 0:
+        return labels
+    if starts is None:
+        return np.where((model.screen.suspicion(x, labels) > 1) & (labels >= 0), -2 - labels, labels)
+    whole, labels = np.diff(starts) == 1, labels.copy()
+    labels[starts[:-1][whole]] = _screened(model, x[whole], labels[starts[:-1][whole]], None)
+    return labels
+
+
+def labels_of(codes: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+    """The classes of shares, suspect or not."""
+    return np.where(codes < -1, -2 - codes, codes)
+
+
+def waiting(shares: Shares) -> tuple[Int[np.ndarray, " W"], Int[np.ndarray, " W"]]:
+    """Which shares go to no cell, and which tokens those are."""
+    found = np.flatnonzero((shares.labels < 0) & (shares.weights > 0))
+    return found, found if shares.starts is None else np.searchsorted(shares.starts, found, "right") - 1
 
 
 def require_summable(weights: Float[np.ndarray, "*N"]) -> None:
@@ -69,60 +89,33 @@ def require_summable(weights: Float[np.ndarray, "*N"]) -> None:
 
 
 def reduce(model: Population, stream: Iterable[Shares], earlier: Cells) -> Cells:
-    """The cells of these tokens alone.
-
-    Unlabelled tokens wait until the end, and are then labelled in the light of all else that is
-    known of their speaker, which includes `earlier`.
-    """
+    """The profiles of these tokens alone. Those past a speaker's limit are settled in the light of `earlier` too."""
     cells = Cells(len(model.classes), model.width)
     with closing(Shelf()) as shelf:
-        unlabelled = Regrouper(shelf)
+        loose = Regrouper(shelf)
         with behind() as later:  # one piece is summed while the next is read and its ids are looked up
             for shares in stream:
-                rows = cells.admit(shares.speakers)
-                if len(waiting := np.flatnonzero(shares.labels < 0)):
-                    some = slice(None) if len(waiting) == len(rows) else waiting
-                    unlabelled.add(rows[some], shares.x[some], shares.weights[some])
+                rows, (which, tokens) = cells.admit(shares.speakers), waiting(shares)
+                if len(which):
+                    loose.add(
+                        rows[tokens], labels_of(shares.labels[which]), shares.weights[which], shares.x[tokens]
+                    )
                 later(partial(add_labelled, cells, rows, shares), shares.x.size)
-        for group in unlabelled.groups():
-            with earlier.lock:
-                _add_unlabelled(model, cells, earlier, *group)
+        for owners, labels, weights, x in loose.groups():
+            cells.loose.add(owners, Loose(owners, labels, np.zeros(len(x), bool), weights, x).packed)
+            settle(model, cells, np.unique(owners[cells.loose.sizes(owners) > MOST_LOOSE]), earlier)
     return cells
 
 
 def add_labelled(cells: Cells, rows: Rows, shares: Shares) -> None:
+    """Those that are trusted."""
     _, x, labels, weights, starts = shares
-    if starts is not None:
-        rows = np.repeat(rows, np.diff(starts))
-    elif not (known := labels >= 0).all():
-        rows, labels, weights, starts = rows[known], labels[known], weights[known], offsets_of(known)
+    rows = rows if starts is None else np.repeat(rows, np.diff(starts))
+    if not (trusted := labels >= 0).all():
+        rows, labels, weights, before = rows[trusted], labels[trusted], weights[trusted], offsets_of(trusted)
+        starts = before if starts is None else before[starts]
     if len(labels):
         cells.add(cells.slots(rows, labels), x, weights, starts)
-
-
-def subtract(model: Population, cells: Cells, taken: Cells) -> None:
-    """Take `taken` from `cells`, or raise and change nothing."""
-    ids = taken.names.take(taken.rows)
-    rows = cells.require(ids)
-    for _, (owners, labels, slots) in taken.blocks(2**62, 2**62):
-        minus = taken.totals[slots]
-        slots = cells.slots(rows[owners], labels)
-        before = cells.totals[slots]
-        left = before - minus
-        emptied = left[:, 0] <= 1e-12 * before[:, 0]
-        # A cell with no tokens left has no sum left either, to within rounding, unless they were other tokens.
-        spread = np.sqrt(np.linalg.diagonal(model.prior.noise))[labels]
-        foreign = (np.abs(model.project(left[:, 1:])) > 1e-3 * before[:, :1] * spread).any(axis=1)
-        excess = left[:, 0] < -1e-9 * before[:, 0]
-        for cell in np.flatnonzero(excess | (emptied & foreign))[:1]:
-            cause = f"only {before[cell, 0]:g} were added" if excess[cell] else "they are not the ones added"
-            raise JemapError(
-                f"cannot remove {minus[cell, 0]:g} tokens of class {model.labels[labels[cell]].as_py()!r} "
-                f"from speaker {ids[owners[cell]].as_py()!r}: {cause}"
-            )
-        left[emptied] = 0
-        cells.totals[slots] = left
-    cells.touch(rows)
 
 
 def _soft_shares(model: Population, labels: Soft, weights: Float[np.ndarray, " N"]) -> tuple[np.ndarray, ...]:
@@ -139,33 +132,3 @@ def _soft_shares(model: Population, labels: Soft, weights: Float[np.ndarray, " N
     sparse = csr_array(labels.probabilities)
     require_weights(sparse.data, "probabilities")
     return classes[sparse.indices], sparse.data * np.repeat(weights, np.diff(sparse.indptr)), sparse.indptr
-
-
-def _add_unlabelled(
-    model: Population,
-    cells: Cells,
-    earlier: Cells,
-    rows: Rows,
-    x: Float[np.ndarray, "N D"],
-    weights: np.ndarray,
-) -> None:
-    from jemap.jobs import tokens as jobs  # which imports JAX
-
-    speakers, before, lock = Groups.of(rows), np.full(len(cells.names), -1), threading.Lock()
-    before[speakers.ids] = earlier.find(cells.names.take(speakers.ids))
-
-    def counts(rows: Rows) -> Float[np.ndarray, "P C"]:
-        return cells.counts(rows) + earlier.counts(before[rows])
-
-    def stats(rows: Rows) -> Stats:
-        with lock:
-            return cells.stats(rows, model.projection).plus(earlier.stats(before[rows], model.projection))
-
-    def receive(rows: Rows, guessed: Stats) -> None:
-        owners, labels = np.nonzero(guessed.counts > _NEGLIGIBLE * guessed.counts.sum(1, keepdims=True))
-        totals = np.column_stack([guessed.counts[owners, labels], guessed.sums[owners, labels]])
-        with lock:
-            slots = cells.slots(rows[owners], labels)
-            cells.totals[slots] += totals
-
-    jobs.guess_labels(model.classifier, Known(speakers, counts, stats), x, weights, receive)

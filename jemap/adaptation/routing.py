@@ -1,11 +1,11 @@
-"""Adapting on several processes: each speaker's cells and unlabelled tokens go to the one process that holds them."""
+"""Adapting on several processes: each speaker's cells and loose tokens go to the one process that holds them."""
 
 import zlib
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jemap.adaptation.enrolment import Shares, add_labelled
+from jemap.adaptation.enrolment import Shares, add_labelled, waiting
 from jemap.distributed import Team
 from jemap.errors import JemapError
 from jemap.population import Population
@@ -20,7 +20,7 @@ def own_part(cells: Cells, team: Team) -> Cells:
     if cells.part != part:
         keys = cells.names.keys[rows]
         mine = rows[holders(keys, team.size) == team.rank]
-        summary = [zlib.crc32(fingerprints(keys).data), np.float32(cells.used[:, 0].sum())]
+        summary = [zlib.crc32(fingerprints(keys).data), np.float32(cells.tokens)]
     strays, summaries = zip(
         *team.gather([len(mine) < len(rows), summary], "sharing out profiles"), strict=True
     )
@@ -54,11 +54,11 @@ def _summed(cells: Cells, shares: Shares) -> tuple[np.ndarray, ...]:
     rows = cells.admit(shares.speakers)
     add_labelled(cells, rows, shares)
     ((_, (owners, labels, slots)),) = cells.blocks(2**62, 2**62)
-    totals, waiting = cells.totals[slots], np.flatnonzero(shares.labels < 0)
+    totals, (which, tokens) = cells.totals[slots], waiting(shares)
     silent = np.setdiff1d(cells.rows, owners)  # a speaker gets a profile even if their tokens weigh nothing
     parts = [
         (owners, labels, totals[:, 0], totals[:, 1:] / totals[:, :1]),
-        (rows[waiting], shares.labels[waiting], shares.weights[waiting], shares.x[waiting]),
+        (rows[tokens], shares.labels[which], shares.weights[which], shares.x[tokens]),
         (silent, 0 * silent, 0.0 * silent, np.zeros((len(silent), cells.width))),
     ]
     return tuple(map(np.concatenate, zip(*parts, strict=True)))

@@ -112,7 +112,7 @@ def _as_slice(rows: Rows) -> slice | Rows:
 
 def _packed(array: np.ndarray, rows: Rows, room: int) -> np.ndarray:
     packed = aligned_empty((room, *array.shape[1:]), array.dtype)
-    if array.flags.c_contiguous:
+    if array.flags.c_contiguous and array.size:
         array.take(rows, axis=0, out=packed[: len(rows)], mode="clip")
     else:  # `take` would first copy the whole array
         packed[: len(rows)] = array[rows]

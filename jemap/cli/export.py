@@ -22,14 +22,21 @@ def export(
             help="Write here: .csv, .tsv, .parquet, or .ark or ark,scp:A,B for Kaldi matrices.",
         ),
     ] = None,
+    discounted: Annotated[
+        bool,
+        typer.Option(
+            "--discounted", help="List the tokens that count for under half, in place of the means."
+        ),
+    ] = False,
 ) -> None:
     """Write every speaker's class means, with 90% intervals.
 
     They are in the units that came in. A class that a speaker did not say has a count of 0.
     """
+    from jemap.adaptation import export as tables
     from jemap.io.outputs import RESULTS
 
-    archive = output if output and is_kaldi(str(output)) else None
+    archive = output if output and is_kaldi(str(output)) and not discounted else None
     check_output(None if archive else output, [stored], RESULTS)
     profiles = load_profiles(stored)
     if not len(profiles):
@@ -37,4 +44,6 @@ def export(
     if archive:
         write_means(profiles, archive)
     else:
-        write_rows(profiles.export(), output)
+        write_rows(
+            tables.discounted(profiles.model, profiles.cells) if discounted else profiles.export(), output
+        )

@@ -19,6 +19,7 @@ def info(
 
     record, speakers, tokens, version = describe(stored)
     model = Model(*record)
+    tails = model.token_model
     loadings, report = model.prior.loadings, model.report._asdict() if model.report else {}
     facts = {
         "holds": "model" if speakers is None else "profiles",
@@ -31,6 +32,7 @@ def info(
         "label_column": model.columns.label,
         "prior": "dense" if loadings is None else f"factor, rank {loadings.shape[2]}",
         "scoring": model.scoring,
+        "token_model": "Gaussian" if tails is None else f"Student t, {tails.freedom:g} degrees of freedom",
         **{f"fit_{name}": value for name, value in report.items()},
         "format_version": version,
     }

@@ -6,7 +6,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jemap.core.namespace import Array, namespace
-from jemap.core.scoring import Predictive, Rule, probabilities, scores
+from jemap.core.scoring import Predictive, Scorer, probabilities
+from jemap.core.token_model import NEAREST, OWN, Temper
+
+NO_LABEL, ANY_CLASS = -1, -2  # in place of a label: measure no distance, or that from the nearest class
 
 
 class Costs(NamedTuple):
@@ -15,18 +18,28 @@ class Costs(NamedTuple):
     table: Float[Array, "decisions C"] | None = None
     reject: Float[Array, ""] | float = np.inf  # the cost of declining, where there is no table
 
-    def decide(self, probabilities: Float[Array, "T C"]) -> Int[Array, " T"]:
-        """A class's index, or C to decline. The first decision wins a tie."""
-        if self.table is not None:
-            return (probabilities @ self.table.T).argmin(-1)
-        declined = 1 - probabilities.max(-1) > self.reject
-        return namespace(probabilities).where(declined, probabilities.shape[-1], probabilities.argmax(-1))
+    def decide(
+        self, probabilities: Float[Array, "T C"], none: Float[Array, " T"] | None = None
+    ) -> Int[Array, " T"]:
+        """A class's index, or C to decline. The first decision wins a tie.
+
+        With the probability `none`, a token is of no class at all. Naming a class then costs the most that it can.
+        """
+        xp, classes = namespace(probabilities), probabilities.shape[-1]
+        if self.table is None:
+            sure = probabilities.max(-1) if none is None else probabilities.max(-1) * (1 - none)
+            return xp.where(1 - sure > self.reject, classes, probabilities.argmax(-1))
+        expected = probabilities @ self.table.T
+        if none is not None and len(self.table) > classes:
+            costs = xp.append(self.table[:classes].max(1), self.table[classes].mean())
+            expected = expected * (1 - none[:, None]) + none[:, None] * costs
+        return expected.argmin(-1)
 
 
 class Judged(NamedTuple):
     decision: Int[Array, " N"]
     probability: Float[Array, " N"]  # of the likeliest class
-    distance: Float[Array, " N"]  # squared, from the mean of the token's label; NaN if it has none
+    distance: Float[Array, " N"]  # squared and over its spread, as the label asks; NaN for `NO_LABEL`
     probabilities: Float[Array, "N C"]
 
     def keeping(self, columns: int) -> "Judged":
@@ -38,15 +51,18 @@ class Judged(NamedTuple):
 
 
 def judge(
-    rule: Rule,
-    class_probs: Float[Array, " C"],
+    scorer: Scorer,
     costs: Costs,
-    predictive: Predictive,
+    speaker: tuple[Predictive, Temper],
     x: Float[Array, "T D"],
     labels: Int[Array, " T"],
 ) -> Judged:
-    """One speaker's tokens. A label of -1 is none."""
-    xp, (log_density, distances) = namespace(x), scores(rule, predictive, x)
-    found = probabilities(log_density, class_probs)
-    distance = xp.where(labels >= 0, distances[xp.arange(len(x)), labels], np.nan)
-    return Judged(costs.decide(found).astype(np.int32), found.max(-1), distance, found)
+    """One speaker's tokens."""
+    xp, (predictive, temper) = namespace(x), speaker
+    log_density, distances = scorer.scores(predictive, x)
+    found = probabilities(temper.sharpness * log_density, scorer.class_probs)
+    own = distances[xp.arange(len(x)), xp.maximum(labels, 0)] / temper.spreads[OWN]
+    nearest = distances.min(-1) / temper.spreads[NEAREST]
+    distance = xp.where(labels >= 0, own, xp.where(labels == ANY_CLASS, nearest, np.nan))
+    decision = costs.decide(found, scorer.tokens.none_of_these(nearest))
+    return Judged(decision.astype(np.int32), found.max(-1), distance, found)

@@ -4,15 +4,16 @@ There are two rules for R_k. `Exact` takes the speaker's own, as the paper does.
 counts, so that only the means have to be solved for.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jemap.core.namespace import Array, namespace
 from jemap.core.posterior import Posterior, posterior
-from jemap.core.prior import Prior, symmetric, triangular_inverse, whitened
+from jemap.core.prior import Prior, Whitened, symmetric, triangular_inverse, whitened
 from jemap.core.stats import Stats, each_times
+from jemap.core.token_model import TokenModel
 from jemap.errors import JemapError
 
 LEVELS = np.array([0, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 2, 4, 16])  # tokens in each of the other classes
@@ -71,8 +72,9 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, prior: Prior) -> "Table":
+        """It has only the first level if all would take over 1 GB."""
         form, bases, variances = whitened(prior), [], []
-        for level in LEVELS:
+        for level in LEVELS[: None if has_room_for_table(prior) else 1]:
             blocks = posterior(form, Stats(np.full(len(form.mean), level), form.mean)).variances
             heard, axes = np.linalg.eigh(form.whiten @ blocks @ form.whiten.mT)
             bases.append(axes.mT @ form.whiten)
@@ -93,7 +95,7 @@ class Table(NamedTuple):
 
     def levels(self, counts: Float[Array, " C"]) -> Int[Array, " C"]:
         """A class with n tokens tells the others as much as n / (1 + ψ n) would, were it not for its own variance ψ."""
-        told, at_levels = (n / (1 + self.own_variance * n) for n in (counts, LEVELS))
+        told, at_levels = (n / (1 + self.own_variance * n) for n in (counts, LEVELS[: len(self.bases)]))
         by_others = (told.sum() - told) / max(len(counts) - 1, 1)
         # Whole counts often fall just halfway, where rounding must not decide.
         return (by_others[:, None] > (at_levels[1:] + at_levels[:-1]) * (0.5 + 1e-9)).sum(1)
@@ -102,13 +104,27 @@ class Table(NamedTuple):
 Rule = Exact | Table
 
 
-class Classifier(NamedTuple):
-    """All that scoring takes of a model."""
+class Scorer(NamedTuple):
+    """All that scoring a solved speaker takes of a model."""
 
-    prior: Prior
-    rule: Rule
+    rule: Any  # `Exact` or `Table`
+    tokens: TokenModel
     class_probs: Float[Array, " C"]
-    projection: Float[Array, "D_in D"] | None
+
+    def scores(self, predictive: Predictive, x: Float[Array, "T D"]) -> Scores:
+        """Under the token model, before its temperature."""
+        distance = scores(self.rule, predictive, x).distance
+        return Scores(self.tokens.scores(distance, predictive.log_det, x.shape[1]), distance)
+
+
+class Classifier(NamedTuple):
+    prior: Prior
+    form: Whitened  # of that prior
+    scorer: Scorer
+
+
+def has_room_for_table(prior: Prior) -> bool:
+    return len(LEVELS) * prior.noise.size <= 2**27
 
 
 def scores(rule: Rule, predictive: Predictive, x: Float[Array, "T D"]) -> Scores:

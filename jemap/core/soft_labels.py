@@ -1,7 +1,9 @@
 """Adapting to tokens that have no labels, by EM with class probabilities as fractional counts.
 
-Plain EM locks in its first mistakes, so it is annealed in two ways. The probabilities start flat and sharpen,
-and all of a speaker's tokens together count at first for only one token a class, however many they are.
+EM that expects every class spreads the tokens of a few over many, and then does harm. So a short run that expects few
+classes comes first. If it finds only a few, its labels stand, but count for little. If it finds about all, a longer run
+starts again. That one is annealed, so as not to lock in its first mistakes: the probabilities start flat and sharpen,
+and the tokens count at first for only one a class, however many they are.
 """
 
 from typing import NamedTuple
@@ -10,42 +12,80 @@ import numpy as np
 from jaxtyping import Float
 
 from jemap.core.namespace import Array, namespace
-from jemap.core.scoring import Predictive, Rule, probabilities, scores
-from jemap.core.stats import Stats
+from jemap.core.posterior import Posterior
+from jemap.core.scoring import Predictive, Scorer, probabilities
+from jemap.core.stats import Stats, accumulate
+from jemap.core.token_model import plausibility
 
-# A speaker's own class frequencies are learned too, from the model's with the weight of this many tokens a class.
-FREQUENCY_WEIGHT = 20
-
-
-class Round(NamedTuple):
-    most: Float[Array, ""]  # tokens a class that the last round's labels count for, at most
-    power: Float[Array, ""]  # on the token densities
+# A speaker's `evenness` after the short run, from which the long one is tried, and from which it is kept;
+MAYBE_EVEN, EVEN = 0.5, 0.7
+PLAINLY_EVEN = 0.95  # and that after the long run, from which it is kept anyway
 
 
-ROUNDS = Round(
-    most=np.array([0.0, 1, 1, 1, 1, 2, 4, 8, 16]), power=np.array([0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1])
-)
+class Run(NamedTuple):
+    rounds: int
+    most: Float[Array, " R"]  # tokens that the round before counts for, at most, in a class that is used
+    powers: Float[Array, " R"]  # on the token densities
+    belief: float  # tokens a class that the model's class frequencies count for
+    tempered: float  # 1 if the model's temperature applies, and 0 if annealing takes its place
+
+
+_MOST = np.array([0.0, 1, 1, 1, 1, 2, 4, 8, 16])
+FEW_CLASSES = Run(3, _MOST, np.ones(9), 0.3, 1.0)
+ALL_CLASSES = Run(9, _MOST, np.array([0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1]), 20.0, 0.0)
 
 
 class Guess(NamedTuple):
     """What a round believes of a speaker."""
 
     predictive: Predictive
-    frequencies: Float[Array, " C"]
+    sharpness: Float[Array, ""]
+    frequencies: Float[Array, " C"]  # in proportion
 
 
-def evidence_so_far(known: Stats, guessed: Stats, most: Float[Array, ""]) -> Stats:
-    """What is known of a speaker, and as much of the guesses as this round trusts."""
-    xp = namespace(*guessed)
-    return known.plus(guessed.times(xp.minimum(1, most / xp.maximum(guessed.counts.mean(), 1e-300))))
+def worth(counts: Float[Array, "*P C"], most: Float[Array, ""] | float) -> Float[Array, "*P"]:
+    """The factor that leaves at `most` so many tokens in a class that is used, which has Σn² / Σn."""
+    xp = namespace(counts)
+    return xp.minimum(1, most * counts.sum(-1) / xp.maximum((counts**2).sum(-1), 1e-300))
 
 
-def frequencies(class_probs: Float[Array, " C"], guessed: Stats) -> Float[Array, " C"]:
-    """In proportion to the speaker's class probabilities."""
-    return guessed.counts + FREQUENCY_WEIGHT * len(class_probs) * class_probs
+def evenness(
+    class_probs: Float[np.ndarray, " C"], counts: Float[np.ndarray, "P C"]
+) -> Float[np.ndarray, " P"]:
+    """How often two of a speaker's tokens would share a class at the model's frequencies, over how often they do.
+
+    Only half of a token's sharing with itself is allowed for, so a few tokens never pass for all the classes.
+    """
+    total, chance = counts.sum(1), class_probs @ class_probs
+    return (total**2 * chance + total * (1 - chance) / 2) / np.maximum((counts**2).sum(1), 1e-300)
 
 
-def soft_labels(
-    rule: Rule, guess: Guess, x: Float[Array, "T D"], power: Float[Array, ""]
-) -> Float[Array, "T C"]:
-    return probabilities(power * scores(rule, guess.predictive, x).log_density, guess.frequencies)
+def believe(
+    scorer: Scorer, run: Run, step: Array, guessed: Stats, stats: Stats, means: Float[Array, "C D"]
+) -> Guess:
+    """From the `means` that were solved for `stats`: what is known, and the guesses at their worth."""
+    sharpness = run.powers[step] * scorer.tokens.temper(stats.counts).sharpness ** run.tempered
+    frequencies = guessed.counts + run.belief * len(stats.counts) * scorer.class_probs
+    return Guess(scorer.rule.predictive(stats.counts, Posterior(means, None)), sharpness, frequencies)
+
+
+def tally(
+    scorer: Scorer,
+    guess: Guess,
+    x: Float[Array, "T D"],
+    weights: Float[Array, " T"],
+    sizes: Float[Array, " T"],
+    values: Float[Array, "T V"],
+) -> Stats:
+    """Counts, and sums of `values`. A token of weight zero is padding, and one far from every class counts for none.
+
+    The average of several tokens has all their densities. Were it shared out as one is, like classes would merge.
+    """
+    xp, (log_density, distances) = namespace(x), scorer.scores(guess.predictive, x)
+    weights = weights * xp.where(
+        xp.isinf(scorer.tokens.edge), 1, plausibility(distances.min(-1) / 4, x.shape[1])
+    )
+    shares = weights[:, None] * probabilities(
+        guess.sharpness * sizes[:, None] * log_density, guess.frequencies
+    )
+    return accumulate(values, xp.where(weights[:, None] == 0, 0, shares))

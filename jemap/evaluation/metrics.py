@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     wrong: Bool[np.ndarray, " N"]
     confidence: Float[np.ndarray, " N"]  # the probability given to the chosen class
     inside: Float[np.ndarray, " N"]  # the share of coordinates within their intervals; NaN if not measured
+    loss: Float[np.ndarray, " N"]  # minus the log probability of the true class; NaN if the model lacks it
 
     @classmethod
     def join(cls, parts: Sequence["Outcome"]) -> "Outcome":
@@ -33,6 +34,15 @@ class Rejection:
     rejected: float
     error: float
     cost: float
+
+
+@dataclass(frozen=True)
+class Band:
+    """The tokens whose chosen class had a like probability: their share, its mean, and how often it was right."""
+
+    share: float
+    confidence: float
+    accuracy: float
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,8 @@ class Score:
     calibration_error: float
     coverage: float | None
     rejection: tuple[Rejection, ...]
+    log_loss: float | None = None  # in nats a token
+    reliability: tuple[Band, ...] = ()
 
 
 def score(outcome: Outcome, unadapted: Outcome) -> Score:
@@ -58,7 +70,8 @@ def score(outcome: Outcome, unadapted: Outcome) -> Score:
     errors = np.bincount(owners, outcome.wrong)
     errors_before = np.bincount(owners, unadapted.wrong)
     low, high = error_interval(errors, tested)
-    inside = outcome.inside[~np.isnan(outcome.inside)]
+    inside, loss = (values[~np.isnan(values)] for values in (outcome.inside, outcome.loss))
+    bands = reliability(outcome.wrong, outcome.confidence)
     return Score(
         tested=len(owners),
         error=float(outcome.wrong.mean()),
@@ -68,9 +81,11 @@ def score(outcome: Outcome, unadapted: Outcome) -> Score:
         speakers_better=float(np.mean(errors < errors_before)),
         speakers_worse=float(np.mean(errors > errors_before)),
         confidence=float(outcome.confidence.mean()),
-        calibration_error=calibration_error(outcome.wrong, outcome.confidence),
+        calibration_error=sum(band.share * abs(band.confidence - band.accuracy) for band in bands),
         coverage=float(inside.mean()) if len(inside) else None,
         rejection=rejection_curve(outcome.wrong, outcome.confidence),
+        log_loss=float(loss.mean()) if len(loss) else None,
+        reliability=bands,
     )
 
 
@@ -97,10 +112,14 @@ def error_interval(errors: Float[np.ndarray, " P"], tested: Int[np.ndarray, " P"
     return float(np.clip(centre - reach, 0, error)), float(np.clip(centre + reach, error, 1))
 
 
-def calibration_error(wrong: Bool[np.ndarray, " N"], confidence: Float[np.ndarray, " N"]) -> float:
-    """The gap between confidence and accuracy, averaged over tokens in equal bands of confidence."""
-    band = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    return float(np.abs(np.bincount(band, confidence - ~wrong)).sum() / len(wrong))
+def reliability(wrong: Bool[np.ndarray, " N"], confidence: Float[np.ndarray, " N"]) -> tuple[Band, ...]:
+    """In equal bands of confidence, less the empty ones."""
+    bands = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    members = (bands == band for band in np.unique(bands))
+    return tuple(
+        Band(float(some.mean()), float(confidence[some].mean()), float(1 - wrong[some].mean()))
+        for some in members
+    )
 
 
 def rejection_curve(

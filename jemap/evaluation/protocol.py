@@ -33,14 +33,17 @@ def held_out(owners: Codes, folds: int = FOLDS) -> list[Mask]:
 
 
 def standard_tests(labels: Codes, owners: Codes) -> dict[str, list[Trial]]:
-    """One token of each class; one token of every other class; every token, without its label."""
+    """One token of each class, or of every other; every token, or those of two classes, unlabelled."""
     first = repetitions(labels, owners) == 0
     even = labels % 2 == 0
     everything = np.ones_like(first)
+    ranks = np.random.default_rng(0).random((owners.max() + 1, labels.max() + 1)).argsort(1)
+    few = ranks[owners, labels] < min(2, labels.max())
     return {
         "one_token": [Trial(first, ~first)],
         "unsaid": [Trial(first & said, ~said, check_intervals=True) for said in (even, ~even)],
         "unlabelled": [Trial(everything, everything, labelled=False)],
+        "skewed": [Trial(few, everything, labelled=False)],
     }
 
 

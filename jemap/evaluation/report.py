@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from jemap.errors import JemapError
-from jemap.evaluation.metrics import LEVEL, Rejection, Score
+from jemap.evaluation.metrics import LEVEL, Band, Rejection, Score
 
 METHODS = {
     "none": "no adaptation",
@@ -20,6 +20,7 @@ TESTS = {
     "one_token": "One token a class",
     "unsaid": "Unsaid classes",
     "unlabelled": "No labels",
+    "skewed": "No labels, few classes",
 }
 
 Scores = dict[str, Score]  # by method
@@ -37,6 +38,7 @@ class Evaluation:
     one_token: Scores
     unsaid: Scores
     unlabelled: Scores
+    skewed: Scores
     enrolment: dict[int, Scores]  # by the number of tokens that each speaker enrolled
     notes: tuple[str, ...]
 
@@ -52,7 +54,7 @@ class Evaluation:
     def from_json(cls, text: str | bytes) -> "Evaluation":
         try:
             fields = json.loads(text)
-            fields |= {name: _read_scores(fields[name]) for name in TESTS}
+            fields |= {name: _read_scores(({"skewed": {}} | fields)[name]) for name in TESTS}
             fields["enrolment"] = {int(n): _read_scores(scores) for n, scores in fields["enrolment"].items()}
             return cls(**fields | {"notes": tuple(fields["notes"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -63,17 +65,18 @@ class Evaluation:
 
 
 def _read_scores(scores: dict[str, Any]) -> Scores:
-    return {
-        method: Score(**fields | {"rejection": tuple(Rejection(**row) for row in fields["rejection"])})
-        for method, fields in scores.items()
-    }
+    def score(rejection: list[dict], reliability: Iterable[dict] = (), **figures: Any) -> Score:
+        curve, bands = tuple(Rejection(**row) for row in rejection), tuple(Band(**row) for row in reliability)
+        return Score(rejection=curve, reliability=bands, **figures)
+
+    return {method: score(**fields) for method, fields in scores.items()}
 
 
 def _paragraphs(result: Evaluation) -> Iterable[str]:
     yield (
         f"{result.speakers:,} speakers, {result.tokens:,} tokens, {result.classes:,} classes, "
         f"{result.features:,} features.\n"
-        f"Whole speakers are held out, in {result.folds} folds. All figures are percentages."
+        f"Whole speakers are held out, in {result.folds} folds. Figures are percentages, but for log loss."
     )
     for title, scores in result.tests.items():
         yield _table(title, {method: _summary(score) for method, score in scores.items()})
@@ -95,6 +98,7 @@ def _paragraphs(result: Evaluation) -> Iterable[str]:
     )
     key = (
         "better, worse: speakers with fewer or more errors than with no adaptation.",
+        "log loss: minus the mean log probability of the true class, in nats.",
         "calibration: the average gap between the chosen class's probability and its accuracy.",
         f"coverage: token coordinates that lie inside their {LEVEL:.0%} intervals.",
         f"The tokens rejected are the least sure of the test “{title}”.",
@@ -110,6 +114,7 @@ def _summary(score: Score) -> dict[str, str]:
         f"{LEVEL:.0%} interval": f"{100 * score.error_low:.1f} to {100 * score.error_high:4.1f}",
         "better": f"{100 * score.speakers_better:.0f}",
         "worse": f"{100 * score.speakers_worse:.0f}",
+        "log loss": "–" if score.log_loss is None else f"{score.log_loss:.3f}",
         "calibration": f"{100 * score.calibration_error:.1f}",
     }
     return cells if score.coverage is None else cells | {"coverage": f"{100 * score.coverage:.1f}"}

@@ -17,6 +17,7 @@ from jemap.tables import arrow
 from jemap.tables.names import Names
 
 Name = TypeVar("Name")
+LEAST_PROBABILITY = 1e-12
 
 
 def cross_validate(
@@ -52,11 +53,14 @@ def run(model: Model, sample: Sample, trial: Trial) -> Outcome:
         profiles.update(x, labels if trial.labelled else None, owners)
 
     x, truth, owners = sample.x[trial.test], truth[trial.test], sample.owners[trial.test]
-    (verdicts,) = profiles.classify([model.tokens(x, None, owners)])
+    (verdicts,) = profiles.classify([model.tokens(x, None, owners)], probabilities=True)
+    assert verdicts.probabilities is not None
+    loss = -np.log(np.maximum(verdicts.probabilities[np.arange(len(x)), truth], LEAST_PROBABILITY))
     inside = np.full(len(x), np.nan)
     if trial.check_intervals:
         inside = np.where(truth >= 0, _share_inside(profiles, x, truth, owners), np.nan)
-    return Outcome(owners, arrow.to_numpy(verdicts.predicted.indices) != truth, verdicts.probability, inside)
+    wrong = arrow.to_numpy(verdicts.predicted.indices) != truth
+    return Outcome(owners, wrong, verdicts.probability, inside, np.where(truth >= 0, loss, np.nan))
 
 
 def _share_inside(

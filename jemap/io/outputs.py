@@ -67,7 +67,12 @@ def _holds_profiles(path: Path) -> bool | None:
 def are_results(names: list[str]) -> bool:
     """Whether the columns are just those that `export` or `classify` writes."""
     means = [name + end for name in names[3::3] for end in ("", "_low", "_high")]
-    if means and names == ["speaker", "label", "count", *means]:
+    if (means and names == ["speaker", "label", "count", *means]) or names[:4] == [
+        "speaker",
+        "label",
+        "trust",
+        "weight",
+    ]:
         return True
     if names[:1] != ["speaker"] or "predicted" not in names:
         return False

@@ -4,6 +4,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -12,14 +13,17 @@ from jaxtyping import Float, Int
 
 from jemap.core.prior import Prior
 from jemap.core.scoring import Table
+from jemap.core.token_model import TokenModel
 from jemap.distributed import ALONE, Team
 from jemap.errors import JemapError
+from jemap.groups import cuts, offsets_of
 from jemap.io import sealed
 from jemap.report import Report
 from jemap.tables import arrow, names
 from jemap.tables.cells import Cells
 from jemap.tables.inputs import as_ids
 from jemap.tables.keys import Keys
+from jemap.tables.loose import Loose
 from jemap.tables.tokens import Columns
 from jemap.threads import ahead
 
@@ -30,6 +34,7 @@ Identity = tuple[int, int]  # of one state of a stored file
 _GROUP_BYTES = 1 << 21
 _GROUP_SPEAKERS = 1 << 14
 _TABLE = [f"table_{name}" for name in Table._fields]
+_TOKEN_MODEL = [f"token_{name}" for name in TokenModel._fields]
 
 
 class StoredModel(NamedTuple):
@@ -43,6 +48,7 @@ class StoredModel(NamedTuple):
     projection: Float[np.ndarray, "D_in D"] | None
     report: Report | None
     scoring: str | Table  # "exact", or the table
+    token_model: TokenModel | None
 
 
 class Header(NamedTuple):
@@ -59,6 +65,8 @@ class Group(NamedTuple):
     heard: Int[np.ndarray, " P"]  # how many cells each has
     labels: Int[np.ndarray, " cells"]
     totals: Float[np.ndarray, "cells 1+D"]
+    kept: Int[np.ndarray, " P"]  # how many loose tokens each has
+    loose: Float[np.ndarray, "L 3+D"]
 
 
 def write(
@@ -74,16 +82,15 @@ def write(
         deque(groups, maxlen=0)
         return None
     with sealed.writing(file, schema := _schema(kind)) as writer:
-        for keys, heard, labels, totals in groups:
-            classes = arrow.from_bytes(labels.astype("<i4"), 4 * heard, pa.large_binary())
-            numbers = arrow.from_bytes(
-                totals.astype("<f8", copy=False), 8 * (1 + held.width) * heard, pa.large_binary()
-            )
-            writer.row_group(
-                pa.Table.from_arrays([names.spelled(keys, kind), classes, numbers], schema=schema)
-            )
+        for keys, heard, labels, totals, kept, loose in groups:
+            columns = [
+                _binaries(labels[:, None], "<i4", heard),
+                _binaries(totals, "<f8", heard),
+                _binaries(loose, "<f8", kept),
+            ]
+            writer.row_group(pa.Table.from_arrays([names.spelled(keys, kind), *columns], schema=schema))
             prints.append(names.fingerprints(keys))
-            tokens += totals[:, 0].sum()
+            tokens += totals[:, 0].sum() + Loose.unpacked(kept, loose).weights.sum()
         firsts = np.cumsum(list(map(len, prints)), dtype=np.int64)
         writer.arrays |= _model_arrays(model, None if cells is None else int(firsts[-1]), tokens)
         writer.arrays |= {"fingerprints": np.concatenate(prints), "first_speakers": firsts}
@@ -91,19 +98,21 @@ def write(
     return writer.identity
 
 
+def _binaries(rows: np.ndarray, dtype: str, sizes: Int[np.ndarray, " P"]) -> pa.Array:
+    rows = rows.astype(dtype, copy=False)
+    return arrow.from_bytes(rows, rows.shape[1] * rows.itemsize * sizes, pa.large_binary())
+
+
 def _at_first(groups: Iterable[Group], team: Team, width: int) -> Iterator[Group]:
     """All the processes' groups for process 0, and none for the others."""
+    none = np.zeros(0, np.int64)
     nobody = Group(
-        np.zeros((0, 1), np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, 1 + width))
+        np.zeros((0, 1), np.uint64), none, none, np.zeros((0, 1 + width)), none, np.zeros((0, 3 + width))
     )
     for group in team.in_step(groups, "saving"):
-        keys, heard, labels, totals = group or nobody
-        sizes = np.array(team.gather([len(heard), len(labels)], "saving"))
-        keys, heard = team.send(0 * heard, [keys, heard], "saving")
-        labels, totals = team.send(0 * labels, [labels, totals], "saving")
-        ends = sizes.cumsum(0)[:, [0, 0, 1, 1]].T
-        parts = map(Group, *map(np.split, (keys, heard, labels, totals), ends))
-        yield from (part for part in parts if len(part.keys))
+        ends = np.cumsum(team.gather(list(map(len, group or nobody)), "saving"), axis=0).T
+        columns = [team.send(np.zeros(len(column), int), [column], "saving")[0] for column in group or nobody]
+        yield from (part for part in map(Group, *map(np.split, columns, ends)) if len(part.keys))
 
 
 def load(path: Path, speakers: Any = None) -> tuple[StoredModel, Cells | None, Identity]:
@@ -148,7 +157,9 @@ def glance(path: Path) -> tuple[Identity, np.ndarray]:
 
 def same_model(one: StoredModel, other: StoredModel) -> bool:
     ours, theirs = _model_arrays(one, None, 0), _model_arrays(other, None, 0)
-    return ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
+    return ours.keys() == theirs.keys() and all(
+        np.array_equal(ours[name], theirs[name], equal_nan=True) for name in ours
+    )
 
 
 def _model_arrays(model: StoredModel, speakers: int | None, tokens: float) -> dict[str, np.ndarray]:
@@ -166,6 +177,7 @@ def _model_arrays(model: StoredModel, speakers: int | None, tokens: float) -> di
         "projection": model.projection,
         **model.prior._asdict(),
         **({} if isinstance(model.scoring, str) else dict(zip(_TABLE, model.scoring, strict=True))),
+        **dict(zip(_TOKEN_MODEL, model.token_model or (), strict=False)),
     }
     return {name: array for name, array in arrays.items() if array is not None}
 
@@ -182,6 +194,7 @@ def _header(file: sealed.Reader) -> Header:
         file.arrays.get("projection"),
         header["report"] and Report(**header["report"]),
         Table(*(file.arrays[name] for name in _TABLE)) if _TABLE[0] in file.arrays else "exact",
+        TokenModel(*(file.arrays[name] for name in _TOKEN_MODEL)) if _TOKEN_MODEL[0] in file.arrays else None,
     )
     return Header(model, header["speakers"], header["tokens"], file.version)
 
@@ -197,20 +210,30 @@ def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
 
 def _schema(ids: pa.DataType) -> pa.Schema:
     # Parquet writes a list of numbers one at a time, and a binary in one copy.
-    columns = {"speaker": ids, "classes": pa.large_binary(), "totals": pa.large_binary()}
+    columns = {"speaker": ids} | dict.fromkeys(["classes", "totals", "loose"], pa.large_binary())
     return pa.schema([pa.field(name, kind, nullable=False) for name, kind in columns.items()])
 
 
 def _row_groups(cells: Cells) -> Iterator[Group]:
     for rows, (owners, labels, slots) in cells.blocks(_GROUP_BYTES, _GROUP_SPEAKERS):
-        heard = np.bincount(owners, minlength=len(rows))
-        yield Group(cells.names.keys[rows], heard, labels, cells.totals.take(slots, axis=0))
+        heard, kept = np.bincount(owners, minlength=len(rows)), cells.loose.sizes(rows)
+        starts = offsets_of(heard)
+        for first, last in pairwise(cuts(kept, _GROUP_BYTES // (8 * cells.loose.width), len(rows))):
+            some, mine = slice(first, last), slice(starts[first], starts[last])
+            totals, loose = cells.totals.take(slots[mine], axis=0), cells.loose.get(rows[some])[1]
+            yield Group(cells.names.keys[rows[some]], heard[some], labels[mine], totals, kept[some], loose)
 
 
 def _add(cells: Cells, group: pa.Table) -> None:
     if len(group):
         classes, offsets = arrow.to_bytes(arrow.whole(group["classes"]))
         totals, _ = arrow.to_bytes(arrow.whole(group["totals"]))
-        rows = np.repeat(cells.admit(group["speaker"]), np.diff(offsets) // 4)
-        slots = cells.slots(rows, classes.view("<i4"))
+        rows = cells.admit(group["speaker"])
+        slots = cells.slots(np.repeat(rows, np.diff(offsets) // 4), classes.view("<i4"))
         cells.totals[slots] = totals.view("<f8").reshape(-1, 1 + cells.width)
+        if "loose" in group.column_names:  # which version 1 lacks
+            loose, offsets = arrow.to_bytes(arrow.whole(group["loose"]))
+            width = cells.loose.width
+            cells.loose.add(
+                np.repeat(rows, np.diff(offsets) // (8 * width)), loose.view("<f8").reshape(-1, width)
+            )

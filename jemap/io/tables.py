@@ -35,9 +35,8 @@ class Tables(Source):
         self._mine, first = self.paths, Table(self.paths[0], selection.sheet)
         self._unread: Table | None = first
         spread = self.paths[1 :: 1 + len(self.paths) // SAMPLE_FILES]
-        others = (
-            Table(path, selection.sheet) for path in spread if path.is_file()
-        )  # a pipe is read only once
+        # A pipe can be read only once.
+        others = (Table(path, selection.sheet) for path in spread if path.is_file())
         self.columns, reasons = choose(first, others, selection, len(self.paths) > 1)
         require_distinct_places(self.paths, self.columns.speaker)
         used = {*self.columns.speaker, self.columns.label, *(self.columns.features or ())}

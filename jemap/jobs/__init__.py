@@ -16,3 +16,24 @@ class Known(NamedTuple):
     speakers: Groups
     counts: Callable[[Rows], Float[np.ndarray, "P C"]]
     stats: Callable[[Rows], Stats]
+    guessed: Callable[[Rows], Float[np.ndarray, " P"]] = np.zeros_like  # how much of the counts had no label
+
+    @classmethod
+    def of(cls, speakers: Groups, stats: Stats) -> "Known":
+        """Where the ids are rows of `stats`."""
+        return cls(speakers, stats.counts.__getitem__, lambda ids: Stats(stats.counts[ids], stats.sums[ids]))
+
+
+class Unlabelled(NamedTuple):
+    x: Float[np.ndarray, "N D"]
+    weights: Float[np.ndarray, " N"]
+    sizes: Float[np.ndarray, " N"]  # how many tokens each row is the average of
+    values: Float[np.ndarray, "N V"]  # to be summed by class too, as the last round shares the tokens out
+
+
+class Guessed(NamedTuple):
+    """What one run of EM made of each speaker's unlabelled tokens."""
+
+    counts: Float[np.ndarray, "P C"]
+    sums: Float[np.ndarray, "P C D"]
+    values: Float[np.ndarray, "P C V"]

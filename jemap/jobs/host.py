@@ -1,41 +1,21 @@
 """The core on NumPy, a speaker at a time: for a job too small to repay a device, and for a forked process."""
 
+from collections.abc import Iterator
+from functools import reduce
+
 import numpy as np
 from jaxtyping import Float
 
+from jemap.core import soft_labels
 from jemap.core.decision import Costs, Judged, judge
 from jemap.core.posterior import Posterior, posterior
-from jemap.core.prior import Prior, Whitened
+from jemap.core.prior import Whitened
 from jemap.core.scoring import Classifier
 from jemap.core.stats import Stats
 from jemap.groups import Rows
-from jemap.jobs import Known
-from jemap.threads import is_forked
+from jemap.jobs import Guessed, Known, Unlabelled
 
-SMALL_JOB = 1e8  # flops, which take about as long as one call of a compiled program
-PER_SPEAKER = 2.5e7  # that Python's own work on a speaker is worth
 SCORES_AT_ONCE = 1 << 18
-MOST_INFORMATION = 1e6  # a count times a whitened prior variance; beyond it the plain equations lose digits
-
-
-def is_small(prior: Prior, speakers: int, tokens: int, variances: bool) -> bool:
-    size, features = prior.mean.size, prior.mean.shape[1]
-    solving = (
-        size**3 * (3 if variances else 1)
-        if prior.cov is not None
-        else 6 * size * sum(prior.loadings.shape[1:]) ** 2
-    )
-    return (
-        is_forked() or speakers * (solving + PER_SPEAKER) + tokens * size * (2 * features + 100) < SMALL_JOB
-    )
-
-
-def is_precise(form: Whitened, counts: Float[np.ndarray, "P C"]) -> bool:
-    if form.cov is None:
-        widest = (np.linalg.diagonal(form.residual) + (form.loadings**2).sum(-1)).max()
-    else:
-        widest = form.cov.diagonal().max()
-    return bool(counts.max(initial=0) * widest < MOST_INFORMATION)
 
 
 def solve(form: Whitened, stats: Stats, variances: bool) -> Posterior:
@@ -50,19 +30,53 @@ def solve(form: Whitened, stats: Stats, variances: bool) -> Posterior:
 
 def classify(
     classifier: Classifier,
-    form: Whitened,
     known: Known,
     x: Float[np.ndarray, "N D"],
     labels: Rows,
     costs: Costs,
     into: Judged,
 ) -> None:
-    rule, step = classifier.rule, 1 + SCORES_AT_ONCE // form.mean.size
+    _, form, scorer = classifier
+    for ids, stats, pieces in _each_speaker(known, form):
+        predictive = scorer.rule.predictive(stats.counts, posterior(form, stats, scorer.rule.exact))
+        speaker = predictive, scorer.tokens.temper(stats.counts, known.guessed(ids)[0])
+        for some in pieces:
+            with np.errstate(over="ignore", invalid="ignore"):
+                into.put(
+                    some,
+                    judge(scorer, costs, speaker, x[some], labels[some]).keeping(into.probabilities.shape[1]),
+                )
+
+
+def guess_labels(
+    classifier: Classifier, known: Known, tokens: Unlabelled, run: soft_labels.Run, into: Guessed
+) -> None:
+    _, form, scorer = classifier
+
+    def tally(guess: soft_labels.Guess, pieces: list[Rows], values: np.ndarray) -> Stats:
+        with np.errstate(over="ignore", invalid="ignore"):
+            parts = [
+                soft_labels.tally(scorer, guess, *(column[some] for column in (*tokens[:3], values)))
+                for some in pieces
+            ]
+        return reduce(Stats.plus, parts)
+
+    for row, (_, before, pieces) in enumerate(_each_speaker(known, form)):
+        guessed = before.times(0)
+        for step in range(run.rounds):
+            stats = before.plus(guessed.times(soft_labels.worth(guessed.counts, run.most[step])))
+            means = posterior(form, stats, False).means if stats.counts.any() else form.mean
+            guess = soft_labels.believe(scorer, run, step, guessed, stats, means)
+            guessed = tally(guess, pieces, tokens.x)
+        into.counts[row], into.sums[row] = guessed
+        if tokens.values.size:
+            into.values[row] = tally(guess, pieces, tokens.values).sums
+
+
+def _each_speaker(known: Known, form: Whitened) -> Iterator[tuple[Rows, Stats, list[Rows]]]:
+    """Their id, what is known of them, and their tokens a few at a time."""
+    step = 1 + SCORES_AT_ONCE // form.mean.size
     for speaker in range(len(known.speakers.ids)):
         ids, _, tokens = known.speakers.part(slice(speaker, speaker + 1))
         (counts,), (sums,) = known.stats(ids)
-        predictive = rule.predictive(counts, posterior(form, Stats(counts, sums), rule.exact))
-        for some in np.split(tokens, range(step, len(tokens), step)):
-            with np.errstate(over="ignore"):
-                found = judge(rule, classifier.class_probs, costs, predictive, x[some], labels[some])
-            into.put(some, found.keeping(into.probabilities.shape[1]))
+        yield ids, Stats(counts, sums), np.split(tokens, range(step, len(tokens), step))

@@ -19,13 +19,14 @@ from jemap.core import soft_labels
 from jemap.core.decision import Costs, Judged, judge
 from jemap.core.namespace import Array
 from jemap.core.posterior import Posterior
-from jemap.core.scoring import Classifier, Predictive, Rule, require_scored
-from jemap.core.stats import Stats, accumulate
+from jemap.core.scoring import Classifier, Scorer
+from jemap.core.soft_labels import Guess, Run
+from jemap.core.stats import Stats
 from jemap.groups import Groups, Rows, offsets_of
-from jemap.jobs import Known
+from jemap.jobs import Guessed, Known, Unlabelled
 from jemap.jobs.posteriors import unsolvable
 from jemap.solvers import choose
-from jemap.solvers.base import Solver, Want, Work
+from jemap.solvers.base import MEANS, Solver, Want, Work
 
 COUNTS_AT_ONCE = 1 << 24
 
@@ -35,13 +36,8 @@ class Shared(NamedTuple):
 
     solver: Solver
     state: Any
-    rule: Rule
-    class_probs: Float[Array, " C"]
-    extra: Any  # the costs, or the projection
-
-    def predictive(self, stats: Stats) -> tuple[Bool[Array, ""], Predictive]:
-        ok, means, variances, _ = self.solver.checked(self.state, stats, Want(True, self.rule.exact))
-        return ok, self.rule.predictive(stats.counts, Posterior(means, variances))
+    scorer: Scorer
+    extra: Any  # the costs, or the run of EM
 
 
 def classify(
@@ -57,84 +53,84 @@ def classify(
     def give(_: Rows, tokens: Rows, __: None, found: Judged) -> None:
         into.put(tokens, found)
 
+    def per_speaker(ids: Rows) -> tuple[Stats, np.ndarray]:
+        return known.stats(ids), known.guessed(ids).astype(np.float64)
+
     function = partial(_classify_chunk, columns=into.probabilities.shape[1])
-    job = TokenJob(function, known.stats, (x, labels), give, divisible=True)
+    job = TokenJob(function, per_speaker, (x, labels), give, divisible=True)
     _run(job, classifier, costs, known.speakers, lambda some: known.counts(some.ids))
 
 
 @program
 def _classify_chunk(
-    shared: Shared, stats: Stats, sizes: Array, tokens: tuple, *, piece: int, tiling: Tiling, columns: int
+    shared: Shared, known: tuple, sizes: Array, tokens: tuple, *, piece: int, tiling: Tiling, columns: int
 ) -> tuple[tuple, Judged]:
-    def of_tile(*tile: Any) -> Judged:
-        return judge(shared.rule, shared.class_probs, shared.extra, *tile).keeping(columns)
+    solver, state, scorer, costs = shared
 
-    ok, predictives = in_pieces(shared.predictive, stats, piece, (sizes > 0).sum())
-    return (ok, None), tiling.map(of_tile, predictives, sizes, tokens)
+    def of_speaker(known: tuple[Stats, Array]) -> tuple[Bool[Array, ""], tuple]:
+        stats, guessed = known
+        ok, means, variances, _ = solver.checked(state, stats, Want(True, scorer.rule.exact))
+        predictive = scorer.rule.predictive(stats.counts, Posterior(means, variances))
+        return ok, (predictive, scorer.tokens.temper(stats.counts, guessed))
+
+    ok, speakers = in_pieces(of_speaker, known, piece, (sizes > 0).sum())
+    return (ok, None), tiling.map(
+        lambda *tile: judge(scorer, costs, *tile).keeping(columns), speakers, sizes, tokens
+    )
 
 
-def guess_labels(
-    classifier: Classifier,
-    known: Known,
-    x: Float[np.ndarray, "N D_in"],
-    weights: np.ndarray,
-    receive: Callable,
-) -> None:
-    """Call `receive(ids, stats)` with the fractional counts of unlabelled tokens, from several threads."""
-
-    def give(ids: Rows, _: Rows, guessed: Stats, __: None) -> None:
-        require_scored(guessed.counts)
-        receive(ids, guessed)
+def guess_labels(classifier: Classifier, known: Known, tokens: Unlabelled, run: Run, into: Guessed) -> None:
+    def give(ids: Rows, _: Rows, found: Guessed, __: None) -> None:
+        for whole, part in zip(into, found, strict=True):
+            whole[np.searchsorted(known.speakers.ids, ids)] = part
 
     def likely(some: Groups) -> Float[np.ndarray, "P C"]:
-        """Counts like the last round's, which are uneven whatever the known ones are, to choose a solver by."""
-        counts, (_, sizes, tokens) = known.counts(some.ids), some.part(slice(None))
-        each = np.add.reduceat(weights.take(tokens), offsets_of(sizes)[:-1]) / counts.shape[1]
+        """Counts like a late round's, which are uneven whatever the known ones are, to choose a solver by."""
+        counts, (_, sizes, members) = known.counts(some.ids), some.part(slice(None))
+        each = np.add.reduceat(tokens.weights.take(members), offsets_of(sizes)[:-1]) / counts.shape[1]
         spread = np.random.default_rng(0).exponential(size=counts.shape)
-        return counts + np.minimum(each, soft_labels.ROUNDS.most[-1])[:, None] * spread
+        return counts + np.minimum(each, run.most[-1])[:, None] * spread
 
-    job = TokenJob(_guess_chunk, known.stats, (x, weights), give, divisible=False)
-    _run(job, classifier, classifier.projection, known.speakers, likely)
+    job = TokenJob(_guess_chunk, known.stats, tokens, give, divisible=False)
+    _run(job, classifier, run, known.speakers, likely)
 
 
 @program
 def _guess_chunk(
     shared: Shared, known: Stats, sizes: Array, tokens: tuple, *, piece: int, tiling: Tiling
 ) -> tuple[tuple, None]:
-    (raw, weights), projection = tokens, shared.extra
-    x = raw.astype(weights.dtype) if projection is None else raw @ projection
+    (solver, state, scorer, run), (x, *_, values) = shared, tokens
 
-    def believe(most: Array, stats: tuple[Stats, Stats]) -> tuple[Array, soft_labels.Guess]:
-        ok, predictive = shared.predictive(soft_labels.evidence_so_far(*stats, most))
-        return ok, soft_labels.Guess(predictive, soft_labels.frequencies(shared.class_probs, stats[1]))
+    def believe(step: Array | int, speaker: tuple[Stats, Stats]) -> tuple[Array, Guess]:
+        before, guessed = speaker
+        stats = before.plus(guessed.times(soft_labels.worth(guessed.counts, run.most[step])))
+        ok, means, *_ = solver.checked(state, stats, MEANS)
+        return ok, soft_labels.believe(scorer, run, step, guessed, stats, means)
 
-    def summed(guesses: soft_labels.Guess, power: Array, values: Array) -> Stats:
-        def of_tile(guess: soft_labels.Guess, x: Array, weights: Array, values: Array) -> Stats:
-            shares = weights[:, None] * soft_labels.soft_labels(shared.rule, guess, x, power)
-            return accumulate(values, jnp.where(weights[:, None] > 0, shares, 0))
+    def tally(guesses: Guess, values: Array) -> Stats:
+        return tiling.sum(partial(soft_labels.tally, scorer), guesses, sizes, (*tokens[:3], values))
 
-        return tiling.sum(of_tile, guesses, sizes, (x, weights, values))
-
-    def next_round(carry: tuple, step: soft_labels.Round) -> tuple[tuple, None]:
+    def next_round(step: Array, carry: tuple) -> tuple:
         solved, guessed, _ = carry
-        ok, guesses = in_pieces(partial(believe, step.most), (known, guessed), piece, (sizes > 0).sum())
+        ok, guesses = in_pieces(partial(believe, step), (known, guessed), piece, (sizes > 0).sum())
         # No other solver would mend a token that could not be scored.
         ok |= jnp.isnan(guessed.counts).any(1)
-        return (solved & ok, summed(guesses, step.power, x), guesses), None
+        return solved & ok, tally(guesses, x), guesses
 
-    nothing = jax.tree.map(jnp.zeros_like, known)
-    shapes = jax.eval_shape(jax.vmap(partial(believe, 1.0)), (known, nothing))[1]
-    start = jnp.ones(len(sizes), bool), nothing, jax.tree.map(jnp.zeros_like, shapes)
-    (ok, guessed, guesses), _ = jax.lax.scan(next_round, start, soft_labels.ROUNDS)
-    # Profiles keep their sums before the projection.
-    return (ok, guessed if projection is None else summed(guesses, 1.0, raw)), None
+    shapes = jax.eval_shape(jax.vmap(partial(believe, 0)), (known, known))[1]
+    start = jnp.ones(len(sizes), bool), *jax.tree.map(jnp.zeros_like, (known, shapes))
+    ok, (counts, sums), guesses = jax.lax.fori_loop(0, run.rounds, next_round, start)
+    return (ok, Guessed(counts, sums, tally(guesses, values).sums if values.size else sums[..., :0])), None
 
 
 def _run(job: TokenJob, classifier: Classifier, extra: Any, speakers: Groups, counts_of: Callable) -> None:
     """Each speaker whom a solver fails is run again, with a more careful one."""
-    place, (prior, rule, class_probs, _) = Place.of(), classifier
+    place, (prior, _, (rule, token_model, class_probs)) = Place.of(), classifier
     # A speaker's share of the scratch is also their predictive distribution, and their sums of tokens.
-    own = max(prior.noise.size // (1 if rule.exact else 16), len(class_probs) * job.per_token[0].shape[1])
+    own = max(
+        prior.noise.size // (1 if rule.exact else 16),
+        len(class_probs) * max(array[0].size for array in job.per_token),
+    )
 
     def attempt(block: Groups, solver: Solver, states: list, rows: Rows) -> Bool[np.ndarray, " P"]:
         some, failed = block.only(rows), []
@@ -153,8 +149,9 @@ def _run(job: TokenJob, classifier: Classifier, extra: Any, speakers: Groups, co
         return np.isin(some.ids, np.concatenate(failed), invert=True)
 
     with computing():
-        rules, small = kept(place, prior, type(rule), lambda: rule), place.copies((class_probs, extra))
-        constants = [(rule, *rest) for rule, rest in zip(rules, small, strict=True)]
+        rules = kept(place, prior, type(rule), lambda: rule)
+        small = place.copies((token_model, class_probs, extra))
+        constants = [(Scorer(rule, *rest), extra) for rule, (*rest, extra) in zip(rules, small, strict=True)]
         for start in range(0, len(speakers.ids), step := 1 + COUNTS_AT_ONCE // len(class_probs)):
             counts = counts_of(block := speakers.only(slice(start, start + step)))
             solvers = choose.for_counts(prior, counts, Want(True, rule.exact))

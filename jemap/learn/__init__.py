@@ -1,5 +1,7 @@
 """Learning the prior from a corpus, by marginal likelihood. docs/model.md explains the steps."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -7,13 +9,15 @@ from jaxtyping import Float
 
 from jemap.arrays import log_evidence
 from jemap.batching.programs import computing
-from jemap.core.prior import Prior, symmetric, transform_blocks
+from jemap.core.prior import Prior
+from jemap.core.token_model import GAUSSIAN, TokenModel
 from jemap.errors import JemapError
-from jemap.learn import factor, moments, outliers
-from jemap.learn.corpus import Averages, Batch, Corpus, narrowed, reduce, survey
+from jemap.learn import cleaning, factor, moments, outliers
+from jemap.learn.calibration import calibrate
+from jemap.learn.corpus import FOLDS, Averages, Batch, Corpus, narrowed, reduce, survey
 from jemap.learn.dense import fit_dense
-from jemap.learn.noise import Noise, estimate_noise
-from jemap.learn.optimise import Fitted
+from jemap.learn.noise import Noise, estimate_noise, without_fold
+from jemap.learn.optimise import Fitted, Trial
 from jemap.learn.projection import MOST_AXES, Projection, learn_projection
 from jemap.learn.settings import Settings
 from jemap.learn.speakers import Packed
@@ -25,6 +29,7 @@ MAX_CLASSES, MAX_FEATURES, MAX_MEANS = 20_000, 8192, 8_000_000
 CELL_NUMBERS = 2**27  # a fit draws as many speakers as have this many numbers in their class averages,
 MOST_SPEAKERS = 250_000  # and no more than this
 WORTH_DENSE = 5e-3  # nats for each coordinate of a held-out average
+_BROKEN = "an iteration of the fit turned NaN; look for features with enormous values"
 
 
 class Fit(NamedTuple):
@@ -32,6 +37,7 @@ class Fit(NamedTuple):
     projection: Float[np.ndarray, "D E"] | None  # the prior is over x @ projection
     frequencies: Float[np.ndarray, " C"]
     report: Report
+    token_model: TokenModel | None  # None for plain maximum likelihood
 
 
 def check_size(classes: int, features: int) -> None:
@@ -51,26 +57,36 @@ def learn(corpus: Corpus, settings: Settings) -> Fit:
         raise JemapError("learning how speakers differ takes at least 2 speakers, and these tokens have 1")
     notes, plain = [], settings.plain
     each = max(corpus.classes * min(corpus.features, MOST_AXES), 2 * corpus.features)
-    drawn = narrowed(corpus, min(MOST_SPEAKERS, max(CELL_NUMBERS // each, 50)))
+    drawn, tokens = narrowed(corpus, min(MOST_SPEAKERS, max(CELL_NUMBERS // each, 50)), capped=not plain)
     if drawn.speakers < corpus.speakers:
         notes.append(f"fitted on a random {drawn.speakers:,} of the {corpus.speakers:,} speakers")
 
-    with computing():
+    with computing(), _numerically():
         settings.begin("reducing the tokens")
         first = survey(drawn)
         _check_classes(first.tokens)
-        fences = [] if plain else outliers.fences(first)
-        sample = first.sample.take(outliers.inside(fences, first.sample))
+        frequencies = first.tokens / first.tokens.sum()
+        if thinned := tokens - int(first.tokens.sum()):
+            notes.append(f"tokens were left out so that no speaker outweighs the others: {thinned:,}")
+        tokens_as_seen = (
+            GAUSSIAN if plain else GAUSSIAN._replace(blanks=cleaning.blanks(first.sample.x, corpus.zero))
+        )
+        sample = first.sample.take(~tokens_as_seen.has_blank(first.sample.x))
+        fences = [] if plain else outliers.fences(first._replace(sample=sample))
+        sample = sample.take(outliers.inside(fences, sample))
         origins = outliers.class_means(sample, first.origins)
         projection = learn_projection(sample, origins, wide=not plain or origins.size > settings.max_dense)
         # Machines that round differently could turn an axis round, so all take process 0's.
         origins, *matrices = corpus.team.first([origins, *projection])
         projection = Projection(*matrices)
 
-        def prepare(batch: Batch) -> Batch:
-            return projection.unflattered(batch.take(outliers.inside(fences, batch)) if fences else batch)
+        origins, projected = projection(origins), projection.unflattered(sample)
+        sieve = cleaning.sieve(projected, origins) if fences else lambda batch: batch
 
-        origins = projection(origins)
+        def prepare(batch: Batch) -> Batch:
+            kept = outliers.inside(fences, batch) & ~tokens_as_seen.has_blank(batch.x)
+            return sieve(projection.unflattered(batch if kept.all() else batch.take(kept)))
+
         cells = reduce(drawn, origins, prepare)
         if left_out := int(first.counts.sum() - cells.counts.sum()):
             notes.append(f"tokens far from their class were left out of the prior: {left_out:,}")
@@ -84,13 +100,20 @@ def learn(corpus: Corpus, settings: Settings) -> Fit:
         colour = np.linalg.cholesky(found.pooled)
         whiten = np.linalg.inv(colour).T
         cells = cells.transformed(whiten)
-        fitted = _fit(cells, found.transformed(whiten), origins @ whiten, settings)
-        prior = _in_units(fitted.prior, origins, colour)
-    size = corpus.speakers, int(first.tokens.sum())
+        fitted = _fit(cells, found := found.transformed(whiten), origins @ whiten, settings)
+        prior, token_model = _checked(moments.in_units(fitted.prior, origins, colour)), None
+        if not plain:
+            settings.begin("calibrating on held-out speakers")
+            trials = _held_out(fitted, cells, found, sieve(projected))
+            token_model = calibrate(
+                [(moments.in_units(one, origins, colour), held) for one, held in trials], frequencies
+            )
+            token_model = TokenModel(*corpus.team.first(token_model._replace(blanks=tokens_as_seen.blanks)))
+    size = corpus.speakers, tokens
     own = Report(fitted.converged, fitted.passes, float(fitted.strength), *size, tuple(notes))
     report = Report(*corpus.team.gather(own, "reporting")[0])
     prior, report = Prior(*corpus.team.first(prior)), report._replace(notes=tuple(report.notes))
-    return Fit(prior, projection.matrix, first.tokens / first.tokens.sum(), report)
+    return Fit(prior, projection.matrix, frequencies, report, token_model)
 
 
 def log_likelihood(prior: Prior, tokens: Batch) -> float:
@@ -105,10 +128,18 @@ def log_likelihood(prior: Prior, tokens: Batch) -> float:
 
 def _fit(cells: Averages, noise: Noise, origins: np.ndarray, settings: Settings) -> Fitted:
     structure, hyperprior = settings.structure, settings.hyperprior
-    if structure == "map":
-        return Fitted(moments.classical(cells, noise.estimate))
-    if structure == "shift":
-        return Fitted(moments.shift(cells, noise.estimate).prior(noise.estimate))
+    if structure in ("map", "shift"):
+        method = (
+            moments.classical if structure == "map" else lambda *given: moments.shift(*given).prior(given[1])
+        )
+        others = [
+            np.arange(len(cells.counts)) % FOLDS != fold for fold in range(min(FOLDS, len(cells.counts)))
+        ]
+        trials = (
+            Trial(slice(fold, None, FOLDS), method(cells.take(rest), noise.estimate))
+            for fold, rest in enumerate(others)
+        )
+        return Fitted(method(cells, noise.estimate), trials=tuple(trials))
     speakers, cost = len(cells.counts), np.inf
     if structure == "full" and origins.size <= settings.max_dense:
         everyone = Packed(cells)
@@ -133,16 +164,30 @@ def _fit(cells: Averages, noise: Noise, origins: np.ndarray, settings: Settings)
     return factor.fit_factors(problem, choice)
 
 
-def _in_units(prior: Prior, origins: Float[np.ndarray, "C D"], colour: Float[np.ndarray, "D D"]) -> Prior:
-    if not all(np.isfinite(part).all() for part in prior if part is not None):
-        raise JemapError("an iteration of the fit turned NaN; look for features with enormous values")
+def _held_out(fitted: Fitted, cells: Averages, noise: Noise, sample: Batch) -> list[tuple[Prior, Batch]]:
+    """The sample lacks the held-out speakers only where speakers are so many that a prior cannot flatter them."""
+    found = []
+    for held, prior in fitted.trials:
+        if len((theirs := sample.take(np.isin(sample.owners, np.arange(len(cells.counts))[held]))).x):
+            own_noise = without_fold(noise, cells, held.start).estimate if held.step == FOLDS else prior.noise
+            found.append((prior._replace(noise=own_noise), theirs))
+    return found or [(fitted.prior, sample)]
 
-    mean, noise = origins + prior.mean @ colour.T, symmetric(colour @ prior.noise @ colour.T)
+
+@contextmanager
+def _numerically() -> Iterator[None]:
+    try:
+        yield
+    except np.linalg.LinAlgError as error:
+        raise JemapError(_BROKEN) from error
+
+
+def _checked(prior: Prior) -> Prior:
+    if not all(np.isfinite(part).all() for part in prior if part is not None):
+        raise JemapError(_BROKEN)
     if prior.cov is None:
-        residual = symmetric(colour @ prior.residual @ colour.T)
-        return Prior.factor(mean, colour @ prior.loadings, residual, noise)
-    blocks = np.broadcast_to(colour, noise.shape)
-    return Prior.dense(mean, symmetric(transform_blocks(blocks, prior.cov, blocks)), noise)
+        return Prior.factor(prior.mean, prior.loadings, prior.residual, prior.noise)
+    return Prior.dense(prior.mean, prior.cov, prior.noise)
 
 
 def _describe(projection: Float[np.ndarray, "D E"]) -> str:

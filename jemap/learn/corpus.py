@@ -15,6 +15,7 @@ FOLDS = 3
 SAMPLE_NUMBERS = 2**24  # in the tokens from which outliers and the projection are learned
 SAMPLE_SPEAKERS = 200  # at least this many share that sample
 BATCH_NUMBERS = 2**22
+CAP = 2.0  # times the tokens that four speakers in five have at most
 
 
 class Batch(NamedTuple):
@@ -34,6 +35,7 @@ class Corpus(NamedTuple):
     classes: int
     features: int
     team: Team = ALONE
+    zero: float = 0.0  # what a 0 in the input is, on the model's scale
 
 
 class Averages(NamedTuple):
@@ -52,7 +54,7 @@ class Averages(NamedTuple):
     def stats(self) -> Stats:
         return Stats(self.counts, self.counts[..., None] * self.offsets)
 
-    def take(self, rows: slice) -> "Averages":
+    def take(self, rows: np.ndarray | slice) -> "Averages":
         return self._replace(counts=self.counts[rows], offsets=self.offsets[rows])
 
     def transformed(self, matrix: Float[np.ndarray, "D D"]) -> "Averages":
@@ -70,29 +72,42 @@ class Survey(NamedTuple):
     sample: Batch
 
 
-def narrowed(corpus: Corpus, speakers: int) -> Corpus:
+def narrowed(corpus: Corpus, speakers: int, capped: bool) -> tuple[Corpus, int]:
     """At most `speakers` of the corpus, drawn at random and numbered in a random order.
 
-    Any first few are then a fair sample, and so is each fold. The rest get the owner −1.
+    Any first few are then a fair sample, and so is each fold. The rest get the owner −1. If `capped`, a speaker
+    with far more tokens than others keeps a random part of them. Also gives how many there were.
     """
     # The draw starts from an order by largest values, which no renaming, reordering or change of units alters.
     peaks = np.full((min(corpus.features, 3), corpus.speakers), -np.inf)
+    sizes, tokens = np.zeros(corpus.speakers), np.zeros(corpus.classes)
     for batch in corpus.batches():
+        np.add.at(sizes, batch.owners, 1.0)
+        tokens += np.bincount(batch.labels, minlength=corpus.classes)
         for peak, feature in zip(peaks, batch.x.T, strict=False):
             np.maximum.at(peak, batch.owners, feature)
     (peaks,) = corpus.team.send(None, [peaks[None]], "drawing speakers")
     rank = np.empty(corpus.speakers, np.intp)
     rank[np.lexsort(peaks.max(0)[::-1])] = np.random.default_rng(0).permutation(corpus.speakers)
     rank[rank >= speakers] = -1
+    sizes, tokens = corpus.team.total((sizes, tokens))
+    shares = (
+        CAP * np.quantile(sizes, 0.8, method="lower").clip(min=corpus.classes) / sizes
+        if capped
+        else np.ones(len(sizes))
+    )
 
     def batches() -> Iterator[Batch]:
         step = max(BATCH_NUMBERS // corpus.features, 1)
         for batch in corpus.batches():
             for start in range(0, len(batch.x), step):
                 x, labels, owners = batch.take(slice(start, start + step))
-                yield Batch(np.ascontiguousarray(x, np.float64), labels.astype(np.intp), rank[owners])
+                part = Batch(np.ascontiguousarray(x, np.float64), labels.astype(np.intp), rank[owners])
+                if shares.min() < 1:  # a rare class keeps its tokens
+                    part = part.take(_luck(part) < np.maximum(shares[owners], 4 / tokens[labels]))
+                yield part
 
-    return corpus._replace(batches=batches, speakers=min(speakers, corpus.speakers))
+    return corpus._replace(batches=batches, speakers=min(speakers, corpus.speakers)), int(tokens.sum())
 
 
 def survey(corpus: Corpus) -> Survey:

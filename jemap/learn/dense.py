@@ -19,7 +19,7 @@ from jemap.learn.centre import Centre, fit_centre
 from jemap.learn.corpus import FOLDS
 from jemap.learn.noise import Noise
 from jemap.learn.objective import Hyperprior, Objective, Step
-from jemap.learn.optimise import Fitted, Minimum, minimise
+from jemap.learn.optimise import Fitted, Minimum, Trial, minimise
 from jemap.learn.settings import Settings
 from jemap.learn.speakers import Packed, Speakers, evidence_and_slope
 from jemap.learn.strength import Frame, choose_strength, shrink
@@ -33,6 +33,7 @@ class Start(NamedTuple):
     passes: int  # that it took to find
     hyperprior: Hyperprior | None = None
     widening: float = 1.0  # of S0, which held-out speakers ask for
+    trials: tuple[Trial, ...] = ()
 
 
 def fit_dense(
@@ -67,7 +68,9 @@ def fit_dense(
         prior = _by_mini_batches(objective, corpus, size, settings)
     if strength:
         prior = _widened(prior, cells.counts[:size], 1 + (start.widening - 1) * pilot / size)
-    return Fitted(prior, bool(converged), start.passes + int(evaluations) + in_batches, objective.strength)
+    return Fitted(
+        prior, bool(converged), start.passes + int(evaluations) + in_batches, objective.strength, start.trials
+    )
 
 
 def _maximise(objective: Objective, speakers: Speakers, tolerance: float, steps: int) -> Minimum:
@@ -117,12 +120,19 @@ def _regularised(
 
     settings.begin("choosing the hyperprior's strength")
     # With too few speakers to hold any out, trust the centre, and allow for how little it rests on.
-    few = (given or 10.0 * len(whole.moment), 1 + 2 / pilot)
-    strength, widening = choose_strength(parts, centre_from, given) if pilot >= 2 * FOLDS else few
+    few = (given or 10.0 * len(whole.moment), 1 + 2 / pilot, [prior.cov] * len(parts))
+    strength, widening, covs = choose_strength(parts, centre_from, given) if pilot >= 2 * FOLDS else few
+    trials = tuple(
+        Trial(
+            slice(fold, pilot, FOLDS),
+            Prior(pooled(parts[:fold] + parts[fold + 1 :]).mean, prior.noise, widening * cov),
+        )
+        for fold, cov in enumerate(covs)
+    )
     frame = Frame.of(prior.cov, whole.noise)
     cov = shrink(frame, frame.into @ whole.moment @ frame.into.T, strength / (strength + whole.speakers)).cov
     start_cov = frame.back @ cov @ frame.back.T
-    return Start(prior._replace(cov=start_cov), passes, Hyperprior(prior.cov, strength), widening)
+    return Start(prior._replace(cov=start_cov), passes, Hyperprior(prior.cov, strength), widening, trials)
 
 
 def _plain(whole: Summary, noise: Float[np.ndarray, "C D D"]) -> Start:

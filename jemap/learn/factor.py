@@ -13,7 +13,7 @@ from jemap.core.prior import Prior
 from jemap.learn import moments
 from jemap.learn.corpus import Averages
 from jemap.learn.loadings import Loadings, fit_loadings, principal_components, regression
-from jemap.learn.optimise import Fitted
+from jemap.learn.optimise import Fitted, Trial
 from jemap.learn.settings import Settings
 from jemap.solvers.base import Work
 
@@ -40,6 +40,7 @@ class Choice(NamedTuple):
     share: float  # of a plain speaker shift, which is blended in
     score: float = -np.inf
     passes: int = 0
+    trials: tuple[Trial, ...] = ()
 
 
 class FactorProblem(NamedTuple):
@@ -84,15 +85,18 @@ def choose(problem: FactorProblem, settings: Settings) -> Choice:
             if (found := score(_blend(prior, shift, share), cells)) < best.score:
                 break
             best = best._replace(share=share, score=found)
-    return best._replace(passes=passes)
+        prior = _blend(prior, shift, best.share)
+    return best._replace(passes=passes, trials=(Trial(slice(seen, None), prior),))
 
 
 def fit_factors(problem: FactorProblem, choice: Choice) -> Fitted:
     """On all the speakers."""
     speakers, share = len(problem.cells.counts), choice.share
-    prior, converged, passes, _ = _factors(problem, choice.rank, speakers)
+    prior, converged, passes, *_ = _factors(problem, choice.rank, speakers)
     prior = _blend(prior, _shift(problem, speakers), share) if share else prior
-    return Fitted(prior, converged, choice.passes + passes, speakers * share / max(1 - share, 1e-3))
+    return Fitted(
+        prior, converged, choice.passes + passes, speakers * share / max(1 - share, 1e-3), choice.trials
+    )
 
 
 def _shift(problem: FactorProblem, speakers: int) -> Prior:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jemap.core.prior import Prior
+from jemap.core.prior import Prior, symmetric, transform_blocks
 from jemap.learn.corpus import Averages, class_products
 from jemap.learn.noise import class_centres, pulled
 
@@ -55,6 +55,17 @@ def class_blocks(
     scatter, speakers = _excess_scatter(offsets, counts, noise), (reliability(counts) ** 2).sum(0)
     pooled = scatter.sum(0) / max(speakers.sum(), 1e-12)
     return floored(pulled(scatter, speakers, pooled, pull * offsets.shape[-1]), 0)
+
+
+def in_units(prior: Prior, origins: Float[np.ndarray, "C D"], colour: Float[np.ndarray, "D D"]) -> Prior:
+    """From the coordinates that the fit works in. `colour` is the Cholesky factor of the pooled noise."""
+    mean, noise = origins + prior.mean @ colour.T, symmetric(colour @ prior.noise @ colour.T)
+    if prior.cov is None:
+        return Prior(
+            mean, noise, None, colour @ prior.loadings, symmetric(colour @ prior.residual @ colour.T)
+        )
+    blocks = np.broadcast_to(colour, noise.shape)
+    return Prior(mean, noise, symmetric(transform_blocks(blocks, prior.cov, blocks)))
 
 
 def reliability(counts: Float[np.ndarray, "P C"]) -> Float[np.ndarray, "P C"]:

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from jemap.learn.corpus import FOLDS, Averages, class_products
 
 ASSUMED_SHARE = 0.3  # of what a speaker shift leaves over, when no cell has two tokens to show it
+COPIES = 0.02  # of what a shift leaves over, below which the scatter of two or three tokens is no noise
 PULLS = 12 * 2.0 ** np.arange(7)  # in tokens for each feature
 
 
@@ -35,9 +36,7 @@ def estimate_noise(cells: Averages, kind: str, plain: bool, spread: Float[np.nda
     """`spread` is each feature's overall variance. `plain` pulls no class that has enough tokens of its own."""
     classes, features = cells.offsets.shape[1:]
     scatter, repeats = cells.scatter, cells.repeats
-    # Rows that were merely copied show no more of the noise than single ones do.
-    copied = (np.linalg.diagonal(scatter).sum((0, 1)) < 1e-10 * repeats.sum() * spread).all()
-    assumed = bool(copied or repeats.sum() < 2 * features + 2)
+    assumed = bool(repeats.sum() < 2 * features + 2 or _are_copies(cells, spread))
     if assumed:
         scatter, repeats = _left_by_a_shift(cells)
         scatter *= ASSUMED_SHARE
@@ -55,6 +54,28 @@ def estimate_noise(cells: Averages, kind: str, plain: bool, spread: Float[np.nda
     else:
         pulls = np.full(classes, choose_pull(scatter, repeats, pooled))
     return Noise(scatter.sum(0), repeats.sum(0), pooled, pulls, kind == "tied", assumed)
+
+
+def without_fold(noise: Noise, cells: Averages, fold: int) -> Noise:
+    repeats = noise.repeats - cells.repeats[fold]
+    if noise.assumed or repeats.sum() < 2 * len(noise.pooled) + 2:
+        return noise
+    scatter, extra = (
+        noise.scatter - cells.scatter[fold],
+        noise.pooled - noise.scatter.sum(0) / noise.repeats.sum(),
+    )
+    pooled = scatter.sum(0) / repeats.sum() + extra + 1e-6 * noise.pooled
+    return noise._replace(scatter=scatter, repeats=repeats, pooled=pooled, pull=np.maximum(noise.pull, 1))
+
+
+def _are_copies(cells: Averages, spread: Float[np.ndarray, " D"]) -> bool:
+    """Rows that were copied, or measured twice over, show no more of the noise than single ones do."""
+    within = np.linalg.diagonal(cells.scatter).sum((0, 1)) / cells.repeats.sum()
+    if cells.counts.sum() > 3 * np.count_nonzero(cells.counts):
+        return bool((within < 1e-10 * spread).all())
+    left, freedom = _left_by_a_shift(cells)
+    between = np.linalg.diagonal(left).sum((0, 1)) / max(freedom.sum(), 1)
+    return bool((within < np.maximum(COPIES * between, 1e-10 * spread)).all())
 
 
 def pulled(

@@ -25,11 +25,19 @@ class Minimum(NamedTuple):
     evaluations: Int[Array, ""]
 
 
+class Trial(NamedTuple):
+    """A prior like the fitted one, from which some speakers were held out."""
+
+    held: slice
+    prior: Prior
+
+
 class Fitted(NamedTuple):
     prior: Prior
     converged: bool = True
     passes: int = 0
     strength: float = 0.0
+    trials: tuple[Trial, ...] = ()
 
 
 class _State(NamedTuple):

@@ -54,6 +54,12 @@ def inside(fences: list[Fence], batch: Batch) -> Bool[np.ndarray, " N"]:
     return kept
 
 
+def is_graded(x: Float[np.ndarray, "N D"]) -> Bool[np.ndarray, " D"]:
+    """A feature that mostly has one value says nothing of how far is too far."""
+    some = x[:: 1 + len(x) // 4096]
+    return (some == np.quantile(some, 0.5, axis=0, method="lower")).mean(0) < 0.75
+
+
 def class_means(batch: Batch, otherwise: Float[np.ndarray, "C D"]) -> Float[np.ndarray, "C D"]:
     sums, sizes = np.zeros(otherwise.shape), np.bincount(batch.labels, minlength=len(otherwise))[:, None]
     add_by(sums, batch.labels, batch.x)
@@ -68,9 +74,7 @@ def _fence(sample: Batch, centres: np.ndarray, shifts: np.ndarray | None) -> Fen
     reach = 2 * np.quantile(np.abs(residuals[some]), 0.95, axis=0, method="lower")
     clipped = residuals.clip(-reach, reach)
     cov = clipped.T @ clipped / len(clipped)
-    # A feature that mostly has one value, overall or in each class, says nothing of how far is too far.
-    usual = np.quantile(sample.x[some], 0.5, axis=0, method="lower")
-    graded = ((sample.x[some] == usual).mean(0) < 0.75) & (reach > 1e-12 * np.abs(usual) + 1e-140)
+    graded = is_graded(sample.x) & (reach > 1e-12 * np.abs(np.median(sample.x[some], axis=0)) + 1e-140)
     scale = graded / np.sqrt(np.maximum(cov.diagonal(), 1e-300))
     ridge = (0.01 + features / len(clipped)) * np.eye(features)
     fence = fence._replace(

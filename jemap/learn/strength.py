@@ -15,7 +15,8 @@ from jemap.core.namespace import Array
 from jemap.learn.summary import Summary, pooled
 
 STRENGTHS = 2.0 ** np.arange(6, -8, -1)  # in multiples of the number of speakers
-WIDENINGS = 1.1 ** np.arange(12)
+# The first is for speakers who do not differ, where all that the fit has found is chance.
+WIDENINGS = np.append(0.25, 1.1 ** np.arange(12))
 
 
 class Frame(NamedTuple):
@@ -68,8 +69,8 @@ def _shrink(
 
 def choose_strength(
     folds: Sequence[Summary], centre_from: Callable[[Summary], np.ndarray], given: float | None
-) -> tuple[float, float]:
-    """ν, unless it is `given`, and the factor by which S0 then falls short of unseen speakers' spread.
+) -> tuple[float, float, list[np.ndarray]]:
+    """ν, unless it is `given`; the factor by which S0 then falls short on unseen speakers; and each trial's S0.
 
     The held-out speakers are kept out of μ0 and T too.
     """
@@ -95,7 +96,14 @@ def choose_strength(
     losses = sum(trial.losses_by_width(cov) for trial, cov in zip(trials, best[2], strict=True))
     # The real fit has more speakers than a trial, and part of the shortfall is a few odd speakers, whom
     # intervals need not hold: half of it, on a log scale, is kept.
-    return best[1], float((1 + (WIDENINGS[np.argmin(losses)] - 1) * trials[0].speakers / speakers) ** 0.5)
+    widening = float(WIDENINGS[np.argmin(losses)])
+    if widening > 1:
+        widening = (1 + (widening - 1) * trials[0].speakers / speakers) ** 0.5
+    return (
+        best[1],
+        widening,
+        [trial.frame.back @ cov @ trial.frame.back.T for trial, cov in zip(trials, best[2], strict=True)],
+    )
 
 
 class _Trial(NamedTuple):

@@ -22,14 +22,15 @@ _LINES: dict[str, dict[str, Any]] = {
 
 
 def curves(evaluation: Evaluation) -> Figure:
-    """Each method's error against the number of tokens enrolled, and against the share rejected."""
-    figure, (left, right) = panels(2, 10, 4.2)
+    """Each method's error against the tokens enrolled and the share rejected, and EMAP's reliability."""
+    figure, (left, middle, right) = panels(3, 14, 4.4)
     _enrolment(left, evaluation.enrolment)
-    _rejection(right, *next(iter(evaluation.tests.items())))
-    for axes in (left, right):
+    _rejection(middle, *next(iter(evaluation.tests.items())))
+    _reliability(right, evaluation.tests)
+    for axes in (left, middle):
         axes.set_ylim(bottom=0)
         axes.grid(axis="y", alpha=0.25)
-    figure.legend(handles=right.lines, loc="outside lower center", ncols=len(METHODS), frameon=False)
+    figure.legend(handles=middle.lines, loc="outside lower center", ncols=len(METHODS), frameon=False)
     return figure
 
 
@@ -52,6 +53,18 @@ def _rejection(axes: Axes, title: str, scores: Scores) -> None:
         _line(axes, method, [100 * row.rejected for row in rows], [row.error for row in rows])
     axes.set(xlabel="Least sure tokens rejected (%)", ylabel="Error among the rest (%)")
     axes.set_title(f"{title}, with rejection", loc="left", fontsize=11)
+
+
+def _reliability(axes: Axes, tests: dict[str, Scores]) -> None:
+    """Honest probabilities lie on the diagonal. A band of very few tokens is left out."""
+    axes.axline((0, 0), slope=1, color=GREY, linewidth=0.8, linestyle=":")
+    for (title, scores), marker in zip(tests.items(), "os^D", strict=False):
+        bands = [band for band in scores["emap"].reliability if band.share * scores["emap"].tested >= 10]
+        points = [100 * band.confidence for band in bands], [100 * band.accuracy for band in bands]
+        axes.plot(*points, marker=marker, markersize=4.5, label=title)
+    axes.set(xlim=(0, 102), ylim=(0, 102), xlabel="Probability of the chosen class (%)", ylabel="Right (%)")
+    axes.set_title("Reliability of EMAP's probabilities", loc="left", fontsize=11)
+    axes.legend(frameon=False, fontsize=9)
 
 
 def _line(axes: Axes, method: str, positions: Sequence[float], errors: Sequence[float]) -> None:

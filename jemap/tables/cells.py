@@ -1,4 +1,4 @@
-"""A cell is the count and the sum of one speaker's tokens in one class. Profiles are a table of them."""
+"""A cell is the count and the sum of one speaker's tokens in one class. Profiles are cells and loose tokens."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -12,6 +12,7 @@ from jemap.errors import JemapError
 from jemap.groups import Rows, cuts, offsets_of
 from jemap.tables import arrow
 from jemap.tables.keys import KeyIndex, hashed, with_room
+from jemap.tables.loose import Loose, Ragged
 from jemap.tables.names import Ids, Names, holders
 from jemap.threads import shared_lock
 
@@ -51,15 +52,20 @@ class Cells:
         self.names = Names()
         self.totals: Float[np.ndarray, "cells 1+D"] = np.zeros((0, 1 + width))  # a count, then the sums
         self.stamps = np.zeros(0, np.int64)
-        self.files: UInt64[np.ndarray, "F 3"] = np.zeros(
-            (0, 3), np.uint64
-        )  # that went in; see `cli/repeats.py`
+        self.loose = Ragged(3 + width)
+        self.files = np.zeros((0, 3), np.uint64)  # a record of each that went in; see `cli/repeats.py`
+        self.evidence: Any = None  # what a model has made of them, which `adaptation/weighing.py` keeps here
         self.clock, self.lock = 0, shared_lock()
         self._size = 0
         self._index: KeyIndex | None = KeyIndex() if classes * (1 + width) > _GRID_LIMIT else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"totals": self.used, "stamps": self.stamps[: len(self.names)], "lock": None}
+        return vars(self) | {
+            "totals": self.used,
+            "stamps": self.stamps[: len(self.names)],
+            "lock": None,
+            "evidence": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, lock=shared_lock())
@@ -71,6 +77,12 @@ class Cells:
     @property
     def used(self) -> Float[np.ndarray, "cells 1+D"]:
         return self.totals[: self._size]
+
+    @property
+    def tokens(self) -> float:
+        return float(self.used[:, 0].sum()) + sum(
+            float(loose.weights.sum()) for _, loose in self._loose_blocks(self.rows)
+        )
 
     def find(self, speakers: Ids) -> Rows:
         """Each speaker's row, or -1."""
@@ -142,6 +154,30 @@ class Cells:
             counted[:, 0], counted[:, 1:] = 1, piece
             add_by(self.used, slots[shares], counted, weights[shares], edges - edges[0])
 
+    def loose_of(self, rows: Rows) -> Loose:
+        """With each token's owner as a position among these speakers."""
+        return Loose.unpacked(*self.loose.get(rows))
+
+    def add_loose(self, rows: Rows, loose: Loose) -> None:
+        self.loose.add(rows[loose.owners], loose.packed)
+
+    def set_loose(self, rows: Rows, loose: Loose) -> None:
+        self.loose.clear(rows)
+        self.add_loose(rows, loose)
+        self.touch(rows)
+
+    def _loose_blocks(self, rows: Rows) -> Iterator[tuple[Rows, Loose]]:
+        rows = rows[self.loose.sizes(rows) > 0]
+        for first, last in pairwise(cuts(self.loose.sizes(rows), _MERGED_BYTES // self.width, len(rows))):
+            yield rows[first:last], self.loose_of(rows[first:last])
+
+    def totals_of(self, rows: Rows, labels: Int[np.ndarray, " P"]) -> Float[np.ndarray, "P 1+D"]:
+        cells, found = rows * self.classes + labels, np.zeros((len(rows), 1 + self.width))
+        slots = cells if self._index is None else self._index.find(cells.view(np.uint64)[:, None])
+        held = (slots >= 0) & (slots < self._size)
+        found[held] = self.totals.take(slots[held], axis=0)
+        return found
+
     def heard(self, rows: Rows) -> Heard:
         """The cells of these speakers. Row -1 has none."""
         cells = (rows[:, None] * self.classes + np.arange(self.classes)).ravel()
@@ -203,6 +239,8 @@ class Cells:
             )
             mixed = hashed(np.column_stack([piece @ odd, piece[:, 0] + labels]))
             np.add.at(found, rows, mixed * (piece[:, 0].view(np.float64) > 0))
+        for rows, loose in self._loose_blocks(self.rows):
+            np.add.at(found, rows[loose.owners], hashed(loose.packed.view(np.uint64)))
         return found[self.rows]
 
     def hold_files(self, files: UInt64[np.ndarray, "F 3"]) -> None:
@@ -227,13 +265,24 @@ class Cells:
             slots = self.slots(rows[owners], labels if relabel is None else relabel[labels])
             self.totals[slots] += totals
             self.touch(rows)
+        for theirs, loose in other._loose_blocks(other.rows if only is None else only):
+            labels = loose.labels if relabel is None else np.append(relabel, -1)[loose.labels]
+            x = loose.x if features is None else loose.x[:, features]
+            self.add_loose(self.names.find(other.names.take(theirs)), loose._replace(labels=labels, x=x))
 
     def scale(self, factor: float) -> None:
         self.used[:] *= factor
+        for rows, loose in self._loose_blocks(self.rows):
+            self.set_loose(
+                rows, loose._replace(weights=factor * loose.weights).take(factor * loose.weights > 0)
+            )
         self.touch(self.rows)
 
     def delete(self, rows: Rows) -> None:
         for some in np.array_split(rows, 1 + len(rows) * self.classes // _MERGED_BYTES):
             self.totals[self.heard(some).slots] = 0
+        self.loose.clear(rows)
+        if self.evidence is not None:
+            self.evidence.forget(rows)
         self.stamps[rows] = 0
         self.clock += 1

@@ -90,9 +90,8 @@ def conventional(names: Sequence[str]) -> list[list[str]]:
     forms = [] if any(re.fullmatch(r"f_?\d\d+", key(name)) for name in names) else _formants(names)
     rest = [name for name in names if not (forms and _FORMANT.fullmatch(key(name)))]
     strong: set[str] = set()
-    weak: set[str] = (
-        set()
-    )  # `rating1` and `rating2` may be measurements, but do not prove the others to be none
+    # `rating1` and `rating2` may be measurements, but do not prove the others to be none.
+    weak: set[str] = set()
     for pattern, members in _grouped((series(name), name) for name in rest).items():
         if (len(members) > 1 or pattern.endswith("[#]")) and not (
             forms and _BESIDE_FORMANTS.fullmatch(pattern)
