@@ -27,12 +27,12 @@ class Run(NamedTuple):
     most: Float[Array, " R"]  # tokens that the round before counts for, at most, in a class that is used
     powers: Float[Array, " R"]  # on the token densities
     belief: float  # tokens a class that the model's class frequencies count for
-    tempered: float  # 1 if the model's temperature applies, and 0 if annealing takes its place
+    least_sharpness: float  # annealing needs no flattening by the model's temperature too
 
 
 _MOST = np.array([0.0, 1, 1, 1, 1, 2, 4, 8, 16])
-FEW_CLASSES = Run(3, _MOST, np.ones(9), 0.3, 1.0)
-ALL_CLASSES = Run(9, _MOST, np.array([0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1]), 20.0, 0.0)
+FEW_CLASSES = Run(3, _MOST, np.ones(9), 0.3, 0.0)
+ALL_CLASSES = Run(9, _MOST, np.array([0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1]), 20.0, 1.0)
 
 
 class Guess(NamedTuple):
@@ -64,7 +64,8 @@ def believe(
     scorer: Scorer, run: Run, step: Array, guessed: Stats, stats: Stats, means: Float[Array, "C D"]
 ) -> Guess:
     """From the `means` that were solved for `stats`: what is known, and the guesses at their worth."""
-    sharpness = run.powers[step] * scorer.tokens.temper(stats.counts).sharpness ** run.tempered
+    own = scorer.tokens.temper(stats.counts).sharpness
+    sharpness = run.powers[step] * namespace(own).maximum(own, run.least_sharpness)
     frequencies = guessed.counts + run.belief * len(stats.counts) * scorer.class_probs
     return Guess(scorer.rule.predictive(stats.counts, Posterior(means, None)), sharpness, frequencies)
 
