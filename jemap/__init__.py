@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from jemap.model import Model as Model
     from jemap.model import load as load
     from jemap.profiles import Profiles as Profiles
+    from jemap.serving import Store as Store
+    from jemap.serving import open as open
     from jemap.tables.tokens import Columns as Columns
     from jemap.tables.tokens import Tokens as Tokens
     from jemap.training import fit as fit
@@ -37,6 +39,7 @@ _HOMES = {
     "Prior": "core.prior",
     "Profiles": "profiles",
     "Stats": "core.stats",
+    "Store": "serving",
     "Tokens": "tables.tokens",
     "accumulate": "arrays",
     "adapt": "arrays",
@@ -47,9 +50,10 @@ _HOMES = {
     "load": "model",
     "log_density": "arrays",
     "log_evidence": "arrays",
+    "open": "serving",
 }
 _SUBMODULES = ("plots", "sklearn", "solvers", "training")
-__all__ = list(_HOMES)
+__all__ = [name for name in _HOMES if name != "open"]  # `import *` must not hide the built-in
 
 
 def __getattr__(name: str) -> Any:
@@ -61,4 +65,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES, "__version__"]
+    return [*_HOMES, *_SUBMODULES, "__version__"]

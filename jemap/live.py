@@ -1,12 +1,14 @@
 """Lasry & Stern's loop (section III-D): classify a token, take the user's feedback, update every class."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Float
 
 from jemap.adaptation.enrolment import require_summable
-from jemap.adaptation.saving import Origins
 from jemap.adaptation.weighing import Evidence
 from jemap.core.checks import as_floats
 from jemap.core.decision import NO_LABEL, Costs, Judged, judge
@@ -19,161 +21,159 @@ from jemap.errors import JemapError
 from jemap.population import Population
 from jemap.tables.cells import Cells
 from jemap.tables.inputs import as_ids, as_matrix, require_weights
+from jemap.tables.loose import UNNAMED, session_keys
 
 
 class Holder(Protocol):
     """What the loop needs of profiles."""
 
-    cells: Cells
-    origins: Origins
+    def update(self, x: Any, labels: Any, speakers: Any, weights: Any, *, sessions: Any) -> None: ...
 
-    @property
-    def model(self) -> Population: ...
+    def remove(self, x: Any, labels: Any, speakers: Any, weights: Any, *, sessions: Any) -> None: ...
 
-    def update(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None: ...
+    def _reading(self, speakers: Any) -> AbstractContextManager[tuple[Population, Cells]]: ...
 
-    def remove(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None: ...
+    def _changing(self, speakers: Any) -> AbstractContextManager[tuple[Population, Cells]]: ...
 
 
 class Live:
-    """One speaker of some profiles. What it learns goes into them, and it follows other changes to them."""
+    """One session of one speaker. What it learns goes into their profile, and it follows other changes to that."""
 
+    _model: Population
+    _slots: dict[int, int]
+    _seen: tuple[Any, Any, int]
     _belief: Belief
     _heard: Stats  # by the belief
-    _loose: int  # tokens of this speaker
-    _seen: tuple[Any, ...]
+    _loose: int  # rows of this speaker
 
-    def __init__(self, profiles: Holder, speaker: str | int) -> None:
-        self.profiles, self.speaker = profiles, speaker
-        self._id = as_ids(speaker, "the speaker")
-        if len(self._id) != 1 or self._id.null_count:
-            raise JemapError(f"a live loop needs one speaker, not {speaker!r}")
-        self._classes = profiles.model.classes.tolist()
-        self._indices = {label: index for index, label in enumerate(self._classes)}
-        self._row = -1
-        self._slots: dict[int, int] = {}
-        self._lock = profiles.cells.lock
-        with self._lock:
-            self._restart()
-            self._catch_up()
+    def __init__(self, profiles: Holder, speaker: str | int, session: Any = None) -> None:
+        self.profiles, self.speaker, self.session = profiles, speaker, session
+        self._id, given = as_ids(speaker, "the speaker"), as_ids(session, "the session")
+        if len(self._id) != 1 or self._id.null_count or len(given) != 1:
+            raise JemapError(
+                f"a live loop needs one speaker and one session, not {speaker!r} and {session!r}"
+            )
+        self._key, self._lock = session_keys(None if session is None else given, 1), threading.RLock()
+        self._row, self._seen = -1, (None, None, 0)
+        with self._current():
+            pass
 
     @property
     def means(self) -> Float[np.ndarray, "C D"]:
-        with self._lock:
-            return self._current().means.copy()
+        with self._current():
+            return self._belief.means.copy()
 
     @property
     def variances(self) -> Float[np.ndarray, "C D D"]:
-        with self._lock:
-            return self._current().variances.copy()
+        with self._current():
+            return self._belief.variances.copy()
 
     def predict_proba(self, token: Any) -> Float[np.ndarray, " C"]:
-        return self._judge(token, Costs()).probabilities[0]
+        with self._current():
+            return self._judge(token, Costs()).probabilities[0]
 
     def predict(self, token: Any) -> Any:
         """The likeliest class."""
-        return self._classes[self.predict_proba(token).argmax()]
+        with self._current():
+            return self._classes[self._judge(token, Costs()).decision[0]]
 
     def decide(self, token: Any, costs: Any = None, *, reject: float | None = None) -> Any:
         """As `Profiles.decide`."""
-        return named(self._judge(token, costs_of(self._classes, costs, reject)).decision, self._classes)[0]
+        with self._current():
+            return named(self._judge(token, costs_of(self._classes, costs, reject)).decision, self._classes)[
+                0
+            ]
 
     def observe(self, token: Any, label: str | int | None, weight: float = 1.0) -> None:
         """Learn from a token, which may have no label."""
-        model, index, x = self.profiles.model, self._index(label), self._rescale(token, to_sum=True)
         if np.ndim(weight):
             raise JemapError("a live loop takes one weight a token")
         require_weights(given := as_floats("the weight", weight), "the weight")
         require_summable(given)
-        trusted = index >= 0 and (
-            model.token_model is None or model.screen.suspicion(x, np.array([index]))[0] <= 1
-        )
-        with self._lock:
-            if trusted:
-                self._add(index, np.append(weight, weight * x))
-            else:
-                self.profiles.update(self._matrix(token), label, self._id, weight)
+        with self._lock, self.profiles._changing(self._id) as (model, cells):
+            if model is not self._model:
+                self._catch_up(model, cells)
+            index, x = self._index(label), self._rescale(token, to_sum=True)
+            plain = index >= 0 and self._key[0] == UNNAMED
+            if plain and (model.token_model is None or model.screen.suspicion(x, np.array([index]))[0] <= 1):
+                return self._add(cells, index, np.append(weight, weight * x))
+        return self.profiles.update(self._matrix(token), label, self._id, weight, sessions=self.session)
 
     def retract(self, token: Any, label: str | int | None, weight: float = 1.0) -> None:
         """Take back a token that was given this label."""
         self._index(label)
-        self.profiles.remove(self._matrix(token), label, self._id, weight)
+        self.profiles.remove(self._matrix(token), label, self._id, weight, sessions=self.session)
 
     def ask(self) -> Any:
         """The class of which one more token would most reduce the uncertainty of all the means."""
-        with self._lock:
-            return self._classes[gains(self._current(), self.profiles.model.prior.noise).argmax()]
+        with self._current():
+            return self._classes[gains(self._belief, self._model.prior.noise).argmax()]
 
     def __repr__(self) -> str:
-        return f"Live(speaker {self.speaker!r}, {self.profiles.model!r})"
+        return f"Live(speaker {self.speaker!r}, {self._model!r})"
 
     def _judge(self, token: Any, costs: Costs) -> Judged:
-        x, scorer = self.profiles.model.project(self._rescale(token)), self.profiles.model.classifier.scorer
-        with self._lock:
-            belief, counts = self._current(), self._heard.counts
-            predictive = scorer.rule.predictive(
-                counts, Posterior(belief.means, belief.variances if scorer.rule.exact else None)
-            )
-            speaker = predictive, scorer.tokens.temper(counts, self._guessed)
+        x, scorer = self._model.project(self._rescale(token)), self._model.classifier.scorer
+        belief, counts = self._belief, self._heard.counts
+        found = Posterior(belief.means, belief.variances if scorer.rule.exact else None)
+        predictive, temper = (
+            scorer.rule.predictive(counts, found),
+            scorer.tokens.temper(counts, self._guessed),
+        )
         with np.errstate(over="ignore", invalid="ignore"):
-            found = judge(scorer, costs, speaker, x, np.array([NO_LABEL]))
-        require_scored(found.probability)
-        return found
+            judged = judge(scorer, costs, (predictive, temper, self._class_probs), x, np.array([NO_LABEL]))
+        require_scored(judged.probability)
+        return judged
 
-    def _add(self, index: int, totals: Float[np.ndarray, " 1+D_in"]) -> None:
+    def _add(self, cells: Cells, index: int, totals: Float[np.ndarray, " 1+D_in"]) -> None:
         """A trusted token goes straight to its cell and, unless it changes the weight of loose ones, to the belief."""
-        cells = self.profiles.cells
-        if (current := self._seen == self._state()) and not self._loose:
-            self._hear(index, totals[0], self.profiles.model.project(totals[1:]))
-        self.profiles.origins.settled(cells)
+        if (current := self._seen == self._state(self._model, cells)) and not self._loose:
+            self._hear(index, totals[0], self._model.project(totals[1:]))
         if self._row < 0 or not current:
             self._row, self._slots = int(cells.admit(self._id)[0]), {}
         if index not in self._slots:
             self._slots[index] = cells.slots(np.array([self._row]), np.array([index]))[0]
         cells.totals[self._slots[index]] += totals
         cells.touch(self._row)
-        if current and not self._loose:
-            self._seen = self._state()
+        self._seen = (
+            self._state(self._model, cells) if current and not self._loose else (self._model, None, 0)
+        )
 
     def _hear(self, index: int, count: float, total: Float[np.ndarray, " D"]) -> None:
-        self._belief = self._belief.hear(self.profiles.model.prior.noise, index, count, total)
+        self._belief = self._belief.hear(self._model.prior.noise, index, count, total)
         self._heard.counts[index] += count
         self._heard.sums[index] += total
 
-    def _current(self) -> Belief:
-        if self._seen != self._state():
-            self._catch_up()
-        return self._belief
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        with self._lock, self.profiles._reading(self._id) as (model, cells):
+            if self._seen != self._state(model, cells):
+                self._catch_up(model, cells)
+            yield
 
-    def _state(self) -> tuple[Any, ...]:
+    def _state(self, model: Population, cells: Cells) -> tuple[Any, Any, int]:
         """Something that changes whenever this speaker's evidence does."""
-        cells = self.profiles.cells
-        return self.profiles.model, cells, cells.clock if self._row < 0 else cells.stamps[self._row]
+        known = self._row >= 0 and cells is self._seen[1]
+        return model, cells, cells.stamps[self._row] if known else cells.clock
 
-    def _restart(self) -> None:
-        prior = self.profiles.model.prior
-        self._belief, self._heard = (
-            initial_belief(prior),
-            Stats(np.zeros(len(prior.mean)), np.zeros(prior.mean.shape)),
-        )
-
-    def _catch_up(self) -> None:
+    def _catch_up(self, model: Population, cells: Cells) -> None:
         """Hear what has changed in each class. Taking much back would lose precision, so that starts from the prior."""
-        cells = self.profiles.cells
-        evidence = Evidence.of(self.profiles.model, cells, rows := cells.find(self._id))
-        (counts,), (sums,) = evidence.stats(rows)
-        if (counts < 0.8 * self._heard.counts).any():
-            self._restart()
+        evidence = Evidence.of(model, cells, rows := cells.find(self._id))
+        (counts,), (sums,) = evidence.in_session(rows, self._key)
+        if model is not self._seen[0] or (counts < 0.8 * self._heard.counts).any():
+            self._model, self._classes = model, model.classes.tolist()
+            self._indices = {label: index for index, label in enumerate(self._classes)}
+            self._belief, self._heard = initial_belief(model.prior), Stats(0 * counts, 0 * sums)
         changes = Stats(counts, sums).plus(self._heard.times(-1))
         for label in np.flatnonzero((changes.counts != 0) | changes.sums.any(1)).tolist():
             self._hear(label, changes.counts[label], changes.sums[label])
-        self._heard, self._guessed, self._loose = (
-            Stats(counts, sums),
-            evidence.guessed(rows)[0],
+        self._heard, self._guessed = Stats(counts, sums), evidence.guessed(rows, self._key)[0]
+        self._loose, (self._class_probs,) = (
             cells.loose.sizes(rows)[0],
+            cells.own_class_probs(rows, model.class_probs),
         )
         self._row, self._slots = int(rows[0]), {}
-        self._seen = self._state()
+        self._seen = model, cells, cells.stamps[self._row] if self._row >= 0 else cells.clock
 
     def _index(self, label: Any) -> int:
         if label is None:
@@ -182,19 +182,17 @@ class Live:
             raise JemapError("a live loop takes one label a token; profiles.update takes other kinds")
         if label in self._indices:
             return self._indices[label]
-        return int(self.profiles.model.class_indices(as_ids(label, "the label"))[0])
+        return int(self._model.class_indices(as_ids(label, "the label"))[0])
 
     def _matrix(self, token: Any) -> Float[np.ndarray, "1 D_in"]:
-        if hasattr(token, "keys") and not hasattr(token, "columns") and self.profiles.model.columns.features:
+        if hasattr(token, "keys") and not hasattr(token, "columns") and self._model.columns.features:
             token = {name: [value] for name, value in token.items()}  # a record, or a row of a frame
         elif np.ndim(token) == 1:
             token = as_floats("features", token)[None]
-        matrix, _ = as_matrix(token, self.profiles.model.columns.features)
+        matrix, _ = as_matrix(token, self._model.columns.features)
         if len(matrix) != 1:
             raise JemapError(f"a live loop takes one token at a time, not {len(matrix)}")
         return matrix
 
     def _rescale(self, token: Any, to_sum: bool = False) -> Float[np.ndarray, "1 D_in"]:
-        return self.profiles.model.rescale(
-            self._matrix(token).astype(np.float64), lambda _: "the token", to_sum
-        )
+        return self._model.rescale(self._matrix(token).astype(np.float64), lambda _: "the token", to_sum)

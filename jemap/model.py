@@ -1,6 +1,7 @@
 """The model that users hold: a population, with the calls that make profiles of it, and store it."""
 
 import os
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from jaxtyping import Float
 from jemap.adaptation.saving import Origin
 from jemap.distributed import PROCESS, current
 from jemap.io import outputs, store
+from jemap.io.database import Database
+from jemap.io.sqlite import is_database
 from jemap.population import Population
 from jemap.profiles import Profiles
 from jemap.tables.cells import Cells
-from jemap.tables.inputs import check, describe, hard_labels
+from jemap.tables.inputs import as_texts, check, describe, hard_labels
 from jemap.tables.names import Names
 
 
@@ -30,10 +33,12 @@ class Model(Population):
         """As `Profiles.decide`, for a speaker of whom nothing is known."""
         return Profiles(self).decide(x, "", costs, reject=reject)
 
-    def adapt(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> "Profiles[Model]":
+    def adapt(
+        self, x: Any, labels: Any, speakers: Any, weights: Any = None, *, sessions: Any = None
+    ) -> "Profiles[Model]":
         """Profiles of these speakers. See `Profiles.update` for what the labels may be."""
         profiles = Profiles(self, Cells(len(self.classes), self.width))
-        profiles.update(x, labels, speakers, weights)
+        profiles.update(x, labels, speakers, weights, sessions=sessions)
         return profiles
 
     def log_likelihood(self, x: Any, labels: Any, speakers: Any) -> float:
@@ -53,10 +58,20 @@ class Model(Population):
             store.write(file, self.record, None)
 
 
+def _copied(path: str | os.PathLike[str], speakers: Any) -> tuple[store.StoredModel, Cells | None, None]:
+    with closing(Database(path)) as database:
+        record, cells = database.load() if speakers is None else database.read(as_texts(speakers))
+        cells.hold_files(database.files)
+    return record, cells, None
+
+
 def load(path: str | os.PathLike[str], speakers: Any = None) -> Any:
-    """The `Model` or the `Profiles` in a file. Given `speakers`, only those are read, if they are there."""
+    """The `Model` or the `Profiles` in a file, or a copy in memory of those in a store.
+
+    Given `speakers`, only those are read, if they are there.
+    """
     path = current().own(path) if PROCESS in os.fspath(path) else path
-    record, cells, identity = store.load(path, speakers)
+    record, cells, identity = _copied(path, speakers) if is_database(path) else store.load(path, speakers)
     if cells is None:
         return Model(*record)
     profiles = Profiles(Model(*record), cells)

@@ -44,9 +44,12 @@ class Population:
         report: Report | None = None,
         scoring: str | Table = "exact",
         token_model: TokenModel | None = None,
+        carry_over: float | None = None,
     ) -> None:
         if not isinstance(scoring, Table) and scoring not in ("exact", "table"):
             raise JemapError(f"scoring must be 'exact' or 'table', not {scoring!r}")
+        if carry_over is not None and not 0 <= carry_over <= 1:
+            raise JemapError(f"carry_over must be between 0 and 1, not {carry_over}")
         self.prior = _on_host(prior)
         self.class_names = _distinct(classes, len(self.prior.mean))
         self.labels = self.class_names.take(np.arange(len(self.class_names)))
@@ -59,6 +62,7 @@ class Population:
         self.scale = scale
         self._inverse = scale_named(scale).inverse
         self.report, self.token_model = report, token_model
+        self.carry_over = None if carry_over is None else float(carry_over)  # λ, between two sessions
         self._table = scoring if isinstance(scoring, Table) else None
         self.scoring = "table" if self._table else scoring
 
@@ -66,7 +70,15 @@ class Population:
     def record(self) -> StoredModel:
         """The arguments that make this model. Its table is among them, as that is slow to make."""
         scoring = self.table if self.scoring == "table" else "exact"
-        rest = self.columns, self.scale, self.projection, self.report, scoring, self.token_model
+        rest = (
+            self.columns,
+            self.scale,
+            self.projection,
+            self.report,
+            scoring,
+            self.token_model,
+            self.carry_over,
+        )
         return StoredModel(self.prior, self.labels, self.class_probs, *rest)
 
     def __reduce__(self) -> tuple[type, tuple]:
@@ -75,9 +87,7 @@ class Population:
     @cached_property
     def classifier(self) -> Classifier:
         rule = self.table if self.scoring == "table" else Exact(self.prior.noise)
-        return Classifier(
-            self.prior, whitened(self.prior), Scorer(rule, self.token_model or GAUSSIAN, self.class_probs)
-        )
+        return Classifier(self.prior, whitened(self.prior), Scorer(rule, self.token_model or GAUSSIAN))
 
     @property
     def guesser(self) -> Classifier:
@@ -87,6 +97,10 @@ class Population:
     @cached_property
     def table(self) -> Table:
         return self._table or Table.of(self.prior)
+
+    @property
+    def pools_sessions(self) -> bool:
+        return self.carry_over in (None, 1)
 
     @cached_property
     def screen(self) -> Screen:
@@ -152,9 +166,11 @@ class Population:
         rescaled = np.asarray(rescaled, np.float64)
         return rescaled if self.projection is None else rescaled @ self.projection
 
-    def tokens(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> Tokens:
+    def tokens(
+        self, x: Any, labels: Any, speakers: Any, weights: Any = None, *, sessions: Any = None
+    ) -> Tokens:
         """A batch of tokens, with a frame's columns matched to the model's features."""
-        return as_tokens(x, labels, speakers, weights, self.columns.features, self.classes)
+        return as_tokens(x, labels, speakers, weights, sessions, self.columns.features, self.classes)
 
     def class_indices(self, labels: Ids | None, size: int = 0) -> Int[np.ndarray, " N"]:
         """Each label's place among the classes, or -1 for a null. None stands for `size` nulls."""
@@ -181,12 +197,28 @@ class Population:
         return f"Model({len(self.classes)} classes, {self.width} features{scale}{projected})"
 
 
+def require_model(model: Any) -> Any:
+    if not isinstance(model, Population):
+        raise JemapError(f"a jemap.Model is needed, not a {type(model).__name__}")
+    return model
+
+
 def numbered_features(width: int) -> tuple[str, ...]:
     return tuple(f"x{index}" for index in range(width))
 
 
+def numbered_alike(old: Population, new: Population) -> bool:
+    """Whether cells can pass from one to the other as they are."""
+    return old is new or (
+        len(old.classes) == len(new.classes)
+        and all((order == np.arange(len(order))).all() for order in correspondence(old, new))
+    )
+
+
 def correspondence(old: Population, new: Population) -> tuple[np.ndarray, np.ndarray]:
     """Where each of the old classes is among the new, and each of the new features among the old."""
+    if old is new:
+        return np.arange(len(old.classes)), np.arange(old.width)
     if old.scale != new.scale:
         raise JemapError(f"the scales differ: {old.scale or 'none'} and {new.scale or 'none'}")
     features = np.arange(old.width)

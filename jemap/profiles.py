@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import wraps
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jemap.adaptation import classification, enrolment, export, removal, routing, saving
 from jemap.adaptation.classification import Verdicts
@@ -20,33 +20,19 @@ from jemap.adaptation.settling import settle
 from jemap.adaptation.weighing import Evidence
 from jemap.core.decision import Costs
 from jemap.core.posterior import Posterior
-from jemap.costs import costs_of, named
+from jemap.costs import class_probabilities, costs_of, named
 from jemap.distributed import current
 from jemap.errors import JemapError
-from jemap.groups import Rows
-from jemap.jobs import anywhere
 from jemap.live import Live
-from jemap.population import Population, correspondence
+from jemap.population import Population, correspondence, numbered_alike, require_model
 from jemap.tables import arrow
 from jemap.tables.cells import WHOLE, Cells
 from jemap.tables.inputs import as_ids, private
-from jemap.tables.names import as_numpy
+from jemap.tables.names import Ids, as_numpy
 from jemap.tables.tokens import Soft, Tokens
 
 ModelType = TypeVar("ModelType", bound=Population)
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Method = Callable[Concatenate[Any, Arguments], Result]
 _POSTERIOR_NUMBERS = 1 << 24  # in the means or variances that are solved for at once
-
-
-def _locked(method: Method[Arguments, Result]) -> Method[Arguments, Result]:
-    @wraps(method)
-    def locked(self: Profiles, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        with self.cells.lock:
-            return method(self, *arguments, **options)
-
-    return locked
 
 
 class Profiles(Generic[ModelType]):
@@ -54,25 +40,25 @@ class Profiles(Generic[ModelType]):
 
     Threads may share them: each call sees and leaves them whole.
 
-    Wherever a speaker goes with each token, one id may stand for all. An unknown speaker gets the prior.
+    Wherever a speaker or a session goes with each token, one id may stand for all. An unknown speaker gets the prior.
     Under `jax.distributed` all the processes update together, and each then holds its part of the speakers.
     """
 
     def __init__(
         self, model: ModelType, cells: Cells | None = None, origins: saving.Origins | None = None
     ) -> None:
-        self.model, self.origins = model, saving.Origins(origins or {})
+        self._model, self.origins = model, saving.Origins(origins or {})
         self.origins.born = time.time_ns() if cells is None else None
         self.cells = cells or Cells(len(model.classes), model.width)
-        self._latest: tuple[tuple[Population, Cells, int], Posterior] | None = None
+        self._latest: tuple[object, Posterior] | None = None
 
-    @_locked
     def __len__(self) -> int:
-        return len(self.cells.rows)
+        with self.cells.lock:
+            return len(self.cells.rows)
 
-    @_locked
     def __contains__(self, speaker: str | int) -> bool:
-        return bool(self.cells.find(as_ids(speaker, "speakers"))[0] >= 0)
+        with self._reading(speaker) as (_, cells):
+            return bool(cells.find(as_ids(speaker, "speakers"))[0] >= 0)
 
     def __repr__(self) -> str:
         return f"Profiles({len(self):,} speakers, {self.model!r})"
@@ -83,26 +69,29 @@ class Profiles(Generic[ModelType]):
         return Profiles, (copy.model, copy.cells, copy.origins)
 
     @property
-    @_locked
-    def speakers(self) -> np.ndarray:
-        return as_numpy(self.cells.names.take(self.cells.rows))
+    def model(self) -> ModelType:
+        return self._model
 
     @property
-    @_locked
+    def speakers(self) -> np.ndarray:
+        return as_numpy(self._ids())
+
+    @property
     def tokens(self) -> float:
         """The sum of all the counts."""
-        return self.cells.tokens
+        with self.cells.lock:
+            return self.cells.tokens
 
     @property
-    @_locked
     def counts(self) -> Float[np.ndarray, "P C"]:
         """A suspect token counts in full here, and an unlabelled one is shared among the classes."""
-        rows = self.cells.rows
-        return Evidence.of(self.model, self.cells, rows).counts(rows, weighed=False)
+        with self._reading(everyone := self._ids()) as (model, cells):
+            rows = cells.find(everyone)
+            return Evidence.of(model, cells, rows).counts(rows)
 
     @property
     def means(self) -> Float[np.ndarray, "P C D"]:
-        """Every speaker's class means, in the model's coordinates. No memory goes on variances."""
+        """Every speaker's class means in a new session, in the model's coordinates. No memory goes on variances."""
         return self._everyone(variances=False).means
 
     @property
@@ -110,76 +99,74 @@ class Profiles(Generic[ModelType]):
         """R_k: how uncertain those means are."""
         return self._everyone(variances=True).variances  # type: ignore[return-value]
 
-    @_locked
     def posterior(self, speakers: Any = None, variances: bool = True) -> Posterior:
         """The means and variances of some speakers, or of all."""
-        if speakers is not None:
-            rows, places = np.unique(self.cells.find(as_ids(speakers, "speakers")), return_inverse=True)
-            means, spreads = self._solve(rows, variances)[2]
-            return Posterior(means[places], None if spreads is None else spreads[places])
-        chunks = self._chunked(variances)
-        if len(chunks) == 1:
-            return self._solve(chunks[0], variances)[2]
-        shape = len(self), *self.model.prior.noise.shape
-        _require_memory(8 * math.prod(shape if variances else shape[:3]))
-        whole, start = Posterior(np.empty(shape[:3]), np.empty(shape) if variances else None), 0
-        for rows in chunks:
-            for array, part in zip(whole, self._solve(rows, variances)[2], strict=True):
-                if array is not None:
-                    array[start : start + len(rows)] = part
-            start += len(rows)
-        return whole
+        with self._reading([]) as (model, _):
+            ids = self._ids() if speakers is None else arrow.whole(as_ids(speakers, "speakers"))
+            return self._posterior(model, ids, variances)
 
     def chunks(self, variances: bool = False) -> Iterator[tuple[pa.Array, Posterior]]:
         """All the speakers' ids and posteriors, as many at a time as fit easily in memory."""
-        for rows in self._chunked(variances):
-            yield self._solve(rows, variances)[::2]
+        return (solved[::2] for solved in self._solved(self.model, self._ids(), variances))
 
     def export(self) -> pa.RecordBatchReader:
         """A stream of rows: speaker, label, count, and each mean and its 90% interval, in input units."""
+        model, everyone = self.model, self._ids()
+        solved = self._solved(model, everyone, variances=True)
+        batches = (export.rows(model, speakers, counts, found) for speakers, counts, found in solved)
+        return pa.RecordBatchReader.from_batches(export.schema(model, everyone.type), batches)
+
+    def export_discounted(self) -> pa.RecordBatchReader:
+        """A stream of the enrolled tokens that count for under half: speaker, label, trust, weight and features."""
+        model, everyone = self.model, self._ids()
+        schema = export.discounted_schema(model, everyone.type)
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for rows in self._chunked(variances=True):
-                speakers, counts, (means, variances) = self._solve(rows, variances=True)
-                assert variances is not None
-                yield export.rows(self.model, speakers, counts, means, variances)
+            for some in self._slices(_at_once(model, variances=True), everyone):
+                with self._reading_as(model, some) as cells:
+                    found = list(export.discounted(model, cells, cells.find(some)))
+                yield from (pa.RecordBatch.from_arrays(columns, schema=schema) for columns in found)
 
-        return pa.RecordBatchReader.from_batches(export.schema(self.model, self.cells.names.type), batches())
+        return pa.RecordBatchReader.from_batches(schema, batches())
 
     def to_frame(self) -> Any:
         """`export` as a pandas frame."""
-        return _as_frame(self.export())
+        return export.as_frame(self.export())
 
-    def predict(self, x: Any, speakers: Any) -> np.ndarray:
+    def discounted(self) -> Any:
+        """`export_discounted` as a pandas frame."""
+        return export.as_frame(self.export_discounted())
+
+    def predict(self, x: Any, speakers: Any, *, sessions: Any = None) -> np.ndarray:
         """Each token's likeliest class."""
-        return self.model.classes[arrow.to_numpy(self._classify(x, speakers, Costs()).predicted.indices)]
+        model, verdicts = self._classify(x, speakers, sessions)
+        return model.classes[arrow.to_numpy(verdicts.predicted.indices)]
 
-    def predict_proba(self, x: Any, speakers: Any) -> Float[np.ndarray, "N C"]:
-        return self._classify(x, speakers, Costs(), probabilities=True).probabilities  # type: ignore[return-value]
+    def predict_proba(self, x: Any, speakers: Any, *, sessions: Any = None) -> Float[np.ndarray, "N C"]:
+        return self._classify(x, speakers, sessions, probabilities=True)[1].probabilities  # type: ignore[return-value]
 
-    def decide(self, x: Any, speakers: Any, costs: Any = None, *, reject: float | None = None) -> np.ndarray:
+    def decide(
+        self, x: Any, speakers: Any, costs: Any = None, *, reject: float | None = None, sessions: Any = None
+    ) -> np.ndarray:
         """Each token's class of least expected cost, or None where it costs least to decline.
 
         `costs` is {decision: {true class: cost}}, where one more decision may be "undecidable", or an
         array in the order of the classes. `reject` is the cost of declining if every error costs 1.
         """
-        classes = self.model.classes.tolist()
-        predicted = self._classify(x, speakers, costs_of(classes, costs, reject)).predicted
-        return named(arrow.to_numpy(predicted.indices, len(classes)), classes)
+        model, verdicts = self._classify(x, speakers, sessions, costs, reject)
+        return named(arrow.to_numpy(verdicts.predicted.indices, len(model.classes)), model.classes.tolist())
 
-    def surprise(self, x: Any, labels: Any, speakers: Any) -> Float[np.ndarray, " N"]:
+    def surprise(
+        self, x: Any, labels: Any, speakers: Any, *, sessions: Any = None
+    ) -> Float[np.ndarray, " N"]:
         """The chance that a token of this speaker and class lies farther out: small for an outlier.
 
         For a token with no label, it is the chance that one of any class lies farther from them all.
         """
-        if isinstance((tokens := self.model.tokens(x, labels, speakers)).labels, Soft):
-            raise JemapError("surprise needs a label for a token, or none, and not probabilities")
-        return classification.surprise(self.model, self.cells, tokens)
-
-    def discounted(self) -> Any:
-        """The enrolled tokens that count for under half, as a pandas frame: speaker, label, trust and the features."""
-        with self.cells.lock:
-            return _as_frame(export.discounted(self.model, self.cells))
+        with self._reading(speakers) as (model, cells):
+            if isinstance((tokens := model.tokens(x, labels, speakers, sessions=sessions)).labels, Soft):
+                raise JemapError("surprise needs a label for a token, or none, and not probabilities")
+            return classification.surprise(model, cells, tokens)
 
     def classify(
         self,
@@ -189,154 +176,251 @@ class Profiles(Generic[ModelType]):
         probabilities: bool = False,
     ) -> Iterator[Verdicts]:
         """The verdicts on each batch, in order, of a stream that may be larger than memory."""
-        costs = costs_of(self.model.classes.tolist(), costs, reject)
-        return classification.classify_batches(self.model, self.cells, batches, costs, probabilities)
+        costs = costs_of((model := self.model).classes.tolist(), costs, reject)
+        return self._classify_stream(model, batches, costs, probabilities)
 
-    def update(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None:
+    def update(
+        self, x: Any, labels: Any, speakers: Any, weights: Any = None, *, sessions: Any = None
+    ) -> None:
         """Learn from more tokens, each counted `weights` times.
 
         `labels` has a class for each token, or None for one that is unlabelled; or it is None for
         all; or it is class probabilities, as a (tokens, C) matrix or a frame with a column a class.
         """
         # Lazily, so that bad input on one process is raised where the others hear of it.
-        self._enrol(map(self.model.tokens, [x], [labels], [speakers], [weights]))
+        tokens = partial((model := self.model).tokens, sessions=sessions)
+        self._enrol(model, map(tokens, [x], [labels], [speakers], [weights]))
 
     def enrol(self, batches: Iterable[Tokens]) -> None:
         """`update` from a stream that may be larger than memory."""
-        self._enrol(map(private, batches))
+        self._enrol(self.model, map(private, batches))
 
-    def remove(self, x: Any, labels: Any, speakers: Any, weights: Any = None) -> None:
+    def remove(
+        self, x: Any, labels: Any, speakers: Any, weights: Any = None, *, sessions: Any = None
+    ) -> None:
         """Take tokens back, as they were given, with their weights after any decay."""
-        shares = list(enrolment.shares_of(self.model, [self.model.tokens(x, labels, speakers, weights)]))
-        with self._changing():
-            removal.remove(self.model, self.cells, shares)
+        with self._changing(speakers) as (model, cells):
+            tokens = model.tokens(x, labels, speakers, weights, sessions=sessions)
+            removal.remove(model, cells, list(enrolment.shares_of(model, [tokens])))
 
-    def decay(self, factor: float) -> None:
-        """Multiply the weight of every token so far by `factor`."""
+    def decay(self, factor: float, speakers: Any = None) -> None:
+        """Multiply the weight of every token so far by `factor`, for some speakers or for all."""
         if not 0 <= factor <= 1:
             raise JemapError(f"the decay factor must be between 0 and 1, not {factor}")
-        with self._changing():
-            self.cells.scale(factor)
+        if speakers is None:
+            return self._decay_all(factor)
+        with self._changing(speakers) as (_, cells):
+            return cells.scale(factor, np.unique(cells.require(as_ids(speakers, "speakers"))))
 
     def delete(self, speakers: Any) -> None:
         """Forget speakers, so that nothing of them is in the next saved file."""
-        with self._changing():
-            self.cells.delete(self.cells.require(as_ids(speakers, "speakers")))
+        with self._changing(speakers) as (_, cells):
+            cells.delete(cells.require(as_ids(speakers, "speakers")))
 
     def merge(self, other: Profiles) -> None:
         """Add another's evidence. The two must agree on classes, features and scale; this model stays."""
-        if not isinstance(other, Profiles):
-            raise JemapError(f"profiles merge with only other profiles, not with a {type(other).__name__}")
-        relabel, features = correspondence(other.model, self.model)
-        if len(other.model.classes) != len(self.model.classes):
-            correspondence(self.model, other.model)
-        if other.cells.part not in (WHOLE, self.cells.part):
-            raise JemapError(
-                "those profiles are shared out among processes, and these are not: merge into those"
-            )
-        with ExitStack() as both:
-            for profiles in sorted((self, other), key=lambda one: id(one.cells.lock)):  # in one order
-                both.enter_context(profiles._changing())
-            _require_held(self.cells, other.cells)
-            self.cells.merge(other.cells, relabel, features)
+        self._mergeable(other)
+        other = self.with_model(self.model) if other is self else other._in_memory()
+        first, second = sorted((self, other), key=lambda one: id(one.cells.lock))
+        with first._changing(None), second._changing(None):
+            self._add(other.model, other.cells)
             self.origins = self.origins.joined(other.origins)
-            self._settle(other.cells)
 
-    @_locked
     def with_model(self, model: ModelType) -> Profiles[ModelType]:
-        """A copy under another model, such as a refit, with these classes, features and scale."""
-        if not isinstance(model, Population):
-            raise JemapError(f"with_model needs a Model, not a {type(model).__name__}")
-        moved = Profiles(
-            model, Cells(len(model.classes), model.width, self.cells.part), self.origins.settled(self.cells)
-        )
-        moved.cells.merge(self.cells, *correspondence(self.model, model))
-        return moved
+        """A copy in memory under another model, such as a refit, with these classes, features and scale."""
+        with (whole := self._in_memory())._changing(None):
+            return Profiles(model, whole._copy(whole._ids(), require_model(model)), whole.origins)
 
-    @_locked
-    def set_class_probs(self, class_probs: Any) -> None:
-        """Decide from now on with other class probabilities; see `Model.with_class_probs`."""
-        self.model = self.model.with_class_probs(class_probs)
+    def subset(self, speakers: Any) -> Profiles[ModelType]:
+        """A copy in memory of those of these speakers who have a profile."""
+        cells = self._copy(as_ids(speakers, "speakers"), model := self.model)
+        cells.hold_files(self._files())
+        return Profiles(model, cells)
 
-    def live(self, speaker: str | int) -> Live:
+    def set_model(self, model: ModelType) -> None:
+        """Go on under another model, such as a refit, with these classes, features and scale."""
+        with self._changing(None) as (old, cells):
+            if not numbered_alike(old, require_model(model)):
+                moved = self._copy(self._ids(), model)
+                moved.lock, self.cells = cells.lock, moved
+            self._model = model
+
+    def set_class_probs(self, class_probs: Any, speakers: Any = None) -> None:
+        """Decide from now on with other class probabilities; see `Model.with_class_probs`.
+
+        Given `speakers`, they are those speakers' own, in place of the model's. None then gives them the model's again.
+        """
+        with self._changing([] if speakers is None else speakers) as (model, cells):
+            if speakers is None:
+                return self.set_model(model.with_class_probs(class_probs))
+            own = None if class_probs is None else class_probabilities(class_probs, model.classes.tolist())
+            cells.require_held(ids := as_ids(speakers, "speakers"))
+            if ids.null_count:
+                raise JemapError("one of the speakers has no id")
+            return cells.set_class_probs(np.unique(cells.admit(ids)), own)
+
+    def live(self, speaker: str | int, session: Any = None) -> Live:
         """One speaker, known or new, to score and learn from token by token."""
-        return Live(self, speaker)
+        return Live(self, speaker, session)
 
-    @_locked
     def save(self, path: str | os.PathLike[str]) -> None:
         """Store them, keeping any speakers of the file that they were not loaded with, and others' changes to it.
 
         Under `jax.distributed`, all the processes save together: one file, or each its `{process}`.
         """
-        saving.save(path, self.model, self.cells, self.origins)
+        with self.cells.lock:
+            saving.save(path, self.model, self.cells, self.origins)
+
+    def knows(self, speakers: Ids) -> Bool[np.ndarray, " N"]:
+        """Whether each id has a profile, or has had one in this process."""
+        with self._reading(speakers) as (_, cells):
+            return cells.names.has(speakers)
+
+    # Where the profiles live. A store has its own versions of these.
+
+    def _in_memory(self) -> Profiles[ModelType]:
+        return self
+
+    def _ids(self) -> pa.Array:
+        with self.cells.lock:
+            return self.cells.names.take(self.cells.rows)
+
+    def _files(self) -> np.ndarray:
+        return self.cells.files
+
+    def _state(self) -> object:
+        """Something that differs after any change."""
+        return self.model, self.cells, self.cells.clock
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _reading(self, speakers: Any) -> Iterator[tuple[ModelType, Cells]]:
+        """The model, and cells that have at least those of these speakers who have a profile."""
+        with self.cells.lock:
+            yield self._model, self.cells
+
+    @contextmanager
+    def _changing(self, speakers: Any) -> Iterator[tuple[ModelType, Cells]]:
         with self.cells.lock:
             self.origins.settled(self.cells)
-            yield
+            yield self._model, self.cells
 
-    def _enrol(self, batches: Iterable[Tokens]) -> None:
-        team, cells, shares = current(), self.cells, enrolment.shares_of(self.model, batches)
+    def _decay_all(self, factor: float) -> None:
+        with self._changing(None) as (_, cells):
+            cells.scale(factor, cells.rows)
+
+    def _enrol(self, model: ModelType, batches: Iterable[Tokens]) -> None:
+        team, cells, shares = current(), self.cells, enrolment.shares_of(model, batches)
         with team.together():
             if team.size > 1:
-                cells, shares = routing.own_part(cells, team), routing.routed(self.model, shares, team)
-            new = enrolment.reduce(self.model, shares, cells)
-        with self._changing():
-            if team.size == 1:
-                _require_held(cells := self.cells, new)
-            if len(cells.names):
-                cells.merge(new)
+                cells, shares = routing.own_part(cells, team), routing.routed(model, shares, team)
+            new = enrolment.reduce(model, shares, cells)
+        with self._changing(None):
+            if team.size > 1:
+                new.part, cells.lock, self.cells = cells.part, self.cells.lock, cells
+            if len(self.cells.names) or model is not self._model or new.part != self.cells.part:
+                self._add(model, new)
             else:
-                new.part, new.files, cells = cells.part, cells.files, new
-            cells.lock, self.cells = self.cells.lock, cells
-            if cells is not new:
-                self._settle(new)
+                new.files, new.lock, self.cells = self.cells.files, self.cells.lock, new
 
-    def _settle(self, added: Cells) -> None:
-        if len(holders := added.loose.holders()):
-            settle(self.model, self.cells, self.cells.names.find(added.names.take(holders)))
+    def _classify_stream(
+        self, model: ModelType, batches: Iterable[Tokens], costs: Costs, probabilities: bool
+    ) -> Iterator[Verdicts]:
+        return classification.classify_batches(model, self.cells, batches, costs, probabilities)
 
-    def _classify(self, x: Any, speakers: Any, costs: Costs, probabilities: bool = False) -> Verdicts:
-        tokens = self.model.tokens(x, None, speakers)
-        return classification.classify(self.model, self.cells, tokens, costs, probabilities)
+    # Written once, on top of those.
 
-    @_locked
-    def _solve(self, rows: Rows, variances: bool) -> tuple[pa.Array, Float[np.ndarray, "P C"], Posterior]:
-        """The ids of those who have a profile, and everyone's counts and posteriors."""
-        ids, evidence = self.cells.names.take(rows[rows >= 0]), Evidence.of(self.model, self.cells, rows)
-        found = anywhere.solve(self.model.classifier, evidence.stats(rows), variances)
-        return ids, evidence.counts(rows, weighed=False), found
+    def _classify(
+        self,
+        x: Any,
+        speakers: Any,
+        sessions: Any,
+        costs: Any = None,
+        reject: float | None = None,
+        probabilities: bool = False,
+    ) -> tuple[ModelType, Verdicts]:
+        with self._reading(speakers) as (model, cells):
+            tokens = model.tokens(x, None, speakers, sessions=sessions)
+            costs = costs_of(model.classes.tolist(), costs, reject)
+            return model, classification.classify(model, cells, tokens, costs, probabilities)
 
-    @_locked
-    def _chunked(self, variances: bool) -> list[Rows]:
-        size = (self.model.prior.noise if variances else self.model.prior.mean).size
-        rows, step = self.cells.rows, max(1, _POSTERIOR_NUMBERS // size)
-        return [rows[start : start + step] for start in range(0, len(rows), step)]
+    def _mergeable(self, other: Profiles) -> Any:
+        """Gives its model."""
+        if not isinstance(other, Profiles):
+            raise JemapError(f"profiles merge with only other profiles, not with a {type(other).__name__}")
+        correspondence(theirs := other.model, ours := self.model)
+        if len(theirs.classes) != len(ours.classes):
+            correspondence(ours, theirs)
+        return theirs
 
-    @_locked
+    def _add(self, theirs: Population, new: Cells) -> None:
+        """Cells that were made under `theirs`."""
+        with self._changing(speakers := new.names.take(new.rows)) as (model, cells):
+            if new.part not in (WHOLE, cells.part):
+                raise JemapError(
+                    "those profiles are shared out among processes, and these are not: merge into those"
+                )
+            if cells.part != new.part:
+                cells.require_held(speakers)
+            cells.merge(new, *correspondence(theirs, model))
+            if len(holders := new.loose.holders()):
+                settle(model, cells, cells.names.find(new.names.take(holders)))
+
+    def _copy(self, speakers: Ids, model: Population) -> Cells:
+        """Their cells, as that model numbers its classes and features."""
+        with self._reading(speakers) as (own, cells):
+            rows, copy = np.unique(cells.find(speakers)), Cells(len(model.classes), model.width, cells.part)
+            copy.merge(cells, *correspondence(own, model), only=rows[rows >= 0])
+        return copy
+
+    @contextmanager
+    def _reading_as(self, model: Population, speakers: Ids) -> Iterator[Cells]:
+        """For work in several steps, between which the model may be replaced."""
+        with self._reading(speakers) as (now, cells):
+            yield cells if numbered_alike(now, model) else self._copy(speakers, model)
+
+    def _slices(self, size: int, ids: pa.Array | None = None) -> Iterator[pa.Array]:
+        ids = self._ids() if ids is None else ids
+        return (ids[start : start + size] for start in range(0, len(ids), size))
+
+    def _posterior(self, model: Population, ids: pa.Array, variances: bool) -> Posterior:
+        shape = len(ids), *model.prior.noise.shape
+        _require_memory(8 * math.prod(shape if variances else shape[:3]))
+        whole, start = Posterior(np.empty(shape[:3]), np.empty(shape) if variances else None), 0
+        for some in self._slices(_at_once(model, variances), ids):
+            with self._reading_as(model, some) as cells:
+                rows, places = np.unique_inverse(cells.find(some))
+                found = Evidence.of(model, cells, rows).posterior(rows, variances)
+            for array, part in zip(whole, found, strict=True):
+                if part is not None and array is not None:
+                    part.take(places, axis=0, out=array[start : start + len(some)], mode="clip")
+            start += len(some)
+        return whole
+
+    def _solved(
+        self, model: Population, ids: pa.Array, variances: bool
+    ) -> Iterator[tuple[pa.Array, Float[np.ndarray, "P C"], Posterior]]:
+        """The ids of those who still have a profile, and their counts and posteriors."""
+        for some in self._slices(_at_once(model, variances), ids):
+            with self._reading_as(model, some) as cells:
+                present = (rows := cells.find(some)) >= 0
+                evidence = Evidence.of(model, cells, rows := rows[present])
+                found = evidence.counts(rows), evidence.posterior(rows, variances)
+            yield some.filter(arrow.from_numpy(present)), *found
+
     def _everyone(self, variances: bool) -> Posterior:
         """Remembered until the profiles change, so that `profiles.means[i]` in a loop solves once."""
-        state = self.model, self.cells, self.cells.clock
-        if self._latest is None or self._latest[0] != state or (variances and self._latest[1][1] is None):
-            self._latest = state, self.posterior(variances=variances)
-            for array in self._latest[1][: 1 + variances]:
+        state, latest = self._state(), self._latest
+        if latest is None or latest[0] != state or (variances and latest[1].variances is None):
+            self._latest = latest = None  # to free its memory first
+            self._latest = latest = state, self.posterior(None, variances)
+            for array in latest[1][: 1 + variances]:
                 array.flags.writeable = False  # type: ignore[union-attr]
-        return self._latest[1]
+        return latest[1]
 
 
-def _as_frame(rows: pa.RecordBatchReader) -> Any:
-    try:
-        return rows.read_all().to_pandas()
-    except ModuleNotFoundError as error:
-        raise JemapError(
-            "a frame needs pandas: install it, or use export() or the command for Arrow"
-        ) from error
-
-
-def _require_held(cells: Cells, new: Cells) -> None:
-    if cells.part not in (WHOLE, new.part):
-        cells.require_held(new.names.take(new.rows))
+def _at_once(model: Population, variances: bool) -> int:
+    size = (model.prior.noise if variances else model.prior.mean).size
+    return max(1, _POSTERIOR_NUMBERS // max(size, len(model.classes) * model.width))
 
 
 def _require_memory(size: int) -> None:

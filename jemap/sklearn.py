@@ -36,6 +36,7 @@ class EMAPClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
         speaker: the name or position of that column. Every other one is a feature or a list of features.
+        session: likewise the column of recording sessions, if there is one. It is no feature either.
         hyperprior, noise, class_probs, scale: as for `jemap.fit`.
 
     Attributes:
@@ -47,12 +48,14 @@ class EMAPClassifier(ClassifierMixin, BaseEstimator):
         self,
         speaker: str | int = 0,
         *,
+        session: str | int | None = None,
         hyperprior: float | str | None = "auto",
         noise: str = "auto",
         class_probs: Any = None,
         scale: str | None = None,
     ) -> None:
         self.speaker = speaker
+        self.session = session
         self.hyperprior = hyperprior
         self.noise = noise
         self.class_probs = class_probs
@@ -62,15 +65,17 @@ class EMAPClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Learn the prior from these speakers, and enrol them."""
         X = _table(X, fewest_rows=2)
-        position = _position(X, self.speaker)
-        x, speakers, y = _features(X, position), _speakers(X, position), _labels(y)
+        session = None if self.session is None else _position(X, self.session, "session")
+        positions = _position(X, self.speaker), session
+        (x, speakers, sessions), y = _columns(X, *positions), _labels(y)
         options = {name: getattr(self, name) for name in ("hyperprior", "noise", "class_probs", "scale")}
-        profiles = training.fit(x, y, speakers, **options).adapt(x, y, speakers)
+        model = training.fit(x, y, speakers, sessions=sessions, **options)
+        profiles = model.adapt(x, y, speakers, sessions=sessions)
         if len(profiles) == len(y):
             message = f"no id is repeated in column {self.speaker!r} of X: is it the speaker's column?"
             warnings.warn(message, stacklevel=2)
         validate_data(self, X, skip_check_array=True)
-        self.profiles_, self._speaker_position = profiles, position
+        self.profiles_, self._positions = profiles, positions
         self.classes_ = profiles.model.classes.astype(y.dtype)
         return self
 
@@ -86,28 +91,28 @@ class EMAPClassifier(ClassifierMixin, BaseEstimator):
                 )
         if not fitted:
             return self.fit(X, y)
-        x, speakers = self._split(X)
-        self.profiles_.update(x, None if y is None else _labels(y), speakers)
+        x, speakers, sessions = self._split(X)
+        self.profiles_.update(x, None if y is None else _labels(y), speakers, sessions=sessions)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's likeliest class. A speaker who has not enrolled gets the prior."""
-        x, speakers = self._split(X)
-        return self.profiles_.predict(x, speakers).astype(self.classes_.dtype)
+        x, speakers, sessions = self._split(X)
+        return self.profiles_.predict(x, speakers, sessions=sessions).astype(self.classes_.dtype)
 
     def predict_proba(self, X: Any) -> Float[np.ndarray, "N C"]:
-        x, speakers = self._split(X)
-        return self.profiles_.predict_proba(x, speakers)
+        x, speakers, sessions = self._split(X)
+        return self.profiles_.predict_proba(x, speakers, sessions=sessions)
 
     @property
     def model_(self) -> Model:
         return self.profiles_.model
 
-    def _split(self, X: Any) -> tuple[Any, Ids]:
+    def _split(self, X: Any) -> tuple[Any, Ids, Ids | None]:
         check_is_fitted(self)
         X = _table(X)
         validate_data(self, X, skip_check_array=True, reset=False)
-        return _features(X, self._speaker_position), _speakers(X, self._speaker_position)
+        return _columns(X, *self._positions)
 
 
 class EnrolmentKFold(BaseCrossValidator):
@@ -139,9 +144,9 @@ class EnrolmentKFold(BaseCrossValidator):
     def _iter_test_masks(self, X: Any, y: Any, groups: Any) -> Iterator[Bool[np.ndarray, " N"]]:
         if self.speaker is not None:
             X = _table(X)
-            ids = _speakers(X, _position(X, self.speaker))
+            ids = _speakers(_column(X, _position(X, self.speaker)))
         elif groups is not None:
-            ids = _ids(groups)
+            ids = _speakers(groups)
         else:
             raise JemapError("the splitter needs the speakers: give it speaker=, or give split groups=")
         owners = numbered(ids)[1]
@@ -169,7 +174,7 @@ def _names(X: Any) -> list[str]:
     return names if all(isinstance(name, str) for name in names) else []
 
 
-def _position(X: Any, speaker: str | int) -> int:
+def _position(X: Any, speaker: str | int, role: str = "speaker") -> int:
     names, width = _names(X), X.shape[1]
     if width < 2:
         raise JemapError(f"X has {width} feature(s), but needs a column of speakers and another")
@@ -178,25 +183,40 @@ def _position(X: Any, speaker: str | int) -> int:
     if isinstance(speaker, Integral) and -width <= speaker < width:
         return int(speaker) % width
     columns = f"the columns {listed(names)}" if names else f"{width} columns without names"
-    raise JemapError(f"speaker={speaker!r} is not the name or position of a column: X has {columns}")
+    raise JemapError(f"{role}={speaker!r} is not the name or position of a column: X has {columns}")
 
 
-def _features(X: Any, speaker: int) -> Any:
-    if names := _names(X):
-        return {name: X[name] for name in names if name != names[speaker]}
-    return check_array(np.delete(X, speaker, axis=1), dtype=[np.float64, np.float32])
+def _columns(X: Any, speaker: int, session: int | None) -> tuple[Any, Ids, Ids | None]:
+    """The features, the speakers and the sessions."""
+    if speaker == session:
+        raise JemapError("one column cannot be both the speaker and the session")
+    taken, names = [speaker] if session is None else [speaker, session], _names(X)
+    if names:
+        x = {name: X[name] for position, name in enumerate(names) if position not in taken}
+    else:
+        x = check_array(np.delete(X, taken, axis=1), dtype=[np.float64, np.float32])
+    return (
+        x,
+        _speakers(_column(X, speaker)),
+        None if session is None else _ids(_column(X, session), "sessions"),
+    )
 
 
-def _speakers(X: Any, speaker: int) -> Ids:
-    return _ids(X[_names(X)[speaker]] if _names(X) else X[:, speaker])
+def _column(X: Any, position: int) -> Any:
+    return X[_names(X)[position]] if _names(X) else X[:, position]
 
 
-def _ids(column: Any) -> Ids:
-    floats = len(column) and not any(isinstance(value, str | Integral) for value in np.asarray(column[:100]))
-    ids = as_ids(_spelled(np.asarray(column)) if floats else column, "speakers")
-    if ids.null_count:
+def _speakers(column: Any) -> Ids:
+    if (ids := _ids(column, "speakers")).null_count:
         raise JemapError(f"the speaker is missing in {ids.null_count:,} of the rows")
     return ids
+
+
+def _ids(column: Any, what: str) -> Ids:
+    first = np.asarray(column[:100])
+    floats = len(first) and all(isinstance(value, float | np.floating) for value in first)
+    lacking = what == "sessions" and floats and any(value != value for value in np.asarray(column))
+    return as_ids(_spelled(np.asarray(column)) if floats and not lacking else column, what)
 
 
 def _spelled(ids: np.ndarray) -> np.ndarray:

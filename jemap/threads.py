@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jemap.errors import JemapError
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _WORTH_A_THREAD = 1 << 18
-_LOCKS: weakref.WeakSet = weakref.WeakSet()
+_LOCKS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # each one's rank, and its owner
 _REGISTERING = threading.RLock()
 _DEVICE_OWNER: list[int] = []  # the process in which JAX started its threads
 
@@ -59,11 +59,14 @@ def _result(future: Future[T]) -> T:
     return future.result()
 
 
-def shared_lock() -> "threading.RLock":
-    """A lock that a fork waits for, so that the child finds it free and what it guards whole."""
+def shared_lock(rank: int = 9, owner: Any = None) -> "threading.RLock":
+    """A lock that a fork waits for, so that the child finds it free and what it guards whole.
+
+    Its holder may wait for locks of a higher `rank`. With all of them held, the fork calls `owner.before_fork()`.
+    """
     with _REGISTERING:
         _watch_forks()
-        _LOCKS.add(lock := threading.RLock())
+        _LOCKS[lock := threading.RLock()] = rank, None if owner is None else weakref.ref(owner)
     return lock
 
 
@@ -74,9 +77,12 @@ def _watch_forks() -> None:
     def before() -> None:
         held.locks = stack = ExitStack()
         with _REGISTERING:
-            locks = sorted(_LOCKS, key=id)
-        for lock in [*locks, _REGISTERING]:
+            locks = sorted(_LOCKS.items(), key=lambda item: (item[1][0], id(item[0])))
+        for lock in [*dict(locks), _REGISTERING]:
             stack.enter_context(lock)
+        for _, (_, reference) in locks:
+            if (owner := reference and reference()) is not None:
+                owner.before_fork()
 
     def after() -> None:
         held.locks.close()

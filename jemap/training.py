@@ -25,7 +25,9 @@ from jemap.tables.inputs import (
     name_of,
     private,
 )
-from jemap.tables.names import Names, common_type, holders, spelled
+from jemap.tables.keys import KeyIndex
+from jemap.tables.loose import session_keys
+from jemap.tables.names import Ids, Names, common_type, holders, spelled
 from jemap.tables.scales import rescale, scale_named
 from jemap.tables.spill import Shelf
 from jemap.tables.tokens import Columns, Tokens
@@ -36,6 +38,7 @@ def fit(
     labels: Any,
     speakers: Any,
     *,
+    sessions: Any = None,
     hyperprior: float | str | None = "auto",
     noise: str = "auto",
     class_probs: Any = None,
@@ -49,6 +52,7 @@ def fit(
         x: (tokens, features), as an array, a list of rows, or a frame of features. Of a frame that
             holds `labels` or `speakers` too, columns that plainly are no measurements are passed over.
         labels, speakers: a string or an integer for each token.
+        sessions: likewise, each token's recording session. The fit learns how much of a speaker carries over.
         hyperprior: how many speakers' worth of pull S0 gets towards its structured centre. "auto"
             chooses on held-out speakers, and None is plain maximum likelihood.
         noise: "tied" for one token covariance, "class" for one a class, or "auto" for between the two.
@@ -60,9 +64,9 @@ def fit(
     Under `jax.distributed`, each process gives its share of the tokens, and all get the same model.
     """
     with current().together():
-        tokens, features, notes = as_corpus(x, labels, speakers)
+        tokens, features, notes = as_corpus(x, labels, speakers, sessions)
     speaker = name_of(speakers)
-    columns = Columns(features, (speaker,) if speaker else (), name_of(labels))
+    columns = Columns(features, (speaker,) if speaker else (), name_of(labels), name_of(sessions))
     options = {"hyperprior": hyperprior, "noise": noise, "structure": structure, "progress": progress}
     return _fit([tokens], columns, class_probs, scale, options, notes)
 
@@ -95,6 +99,7 @@ def _fit(
 ) -> Model:
     team, classes, speakers, kept = current(), Names(), Names(), []
     features: tuple[str, ...] = ()
+    sittings = KeyIndex()  # a speaker and a session
     with team.together(), closing(Shelf()) as shelf:
         scale_named(scale)
         settings = learn.Settings(**options)
@@ -107,10 +112,13 @@ def _fit(
                 labels = classes.add(hard_labels(tokens))
                 learn.check_size(len(classes), tokens.x.shape[1])
                 x = rescale(tokens.x, scale, features, describe(tokens))
-                kept.append([shelf.put(array) for array in (x, labels, speakers.add(tokens.speakers))])
+                owners = _numbered(sittings, speakers.add(tokens.speakers), tokens.sessions)
+                kept.append([shelf.put(array) for array in (x, labels, owners)])
         columns, width = _agreed(columns, features, team)
         # Sorted, so that the model does not depend on the order of the rows.
-        (names, ranks), (ids, places) = _sorted(classes, team), _sorted(speakers, team, as_text=True)
+        (names, ranks), (_, places) = _sorted(classes, team), _sorted(speakers, team, as_text=True)
+        people, places = _in_order(sittings, places, team)
+        named = any(team.gather(sittings.keys[:, 1:].any(), "fitting"))
         if class_probs is not None:
             class_probs = class_probabilities(class_probs, names.to_pylist())
 
@@ -120,13 +128,40 @@ def _fit(
 
         with np.errstate(divide="ignore"):
             zero = float(scale_named(scale).forward(np.zeros(())))
-        found = learn.learn(learn.Corpus(batches, len(ids), len(names), width, team, zero), settings)
+        corpus = learn.Corpus(batches, len(people), len(names), width, team, zero, people if named else None)
+        found = learn.learn(corpus, settings)
     class_probs = found.frequencies if class_probs is None else class_probs
     scoring = "table" if not settings.plain and has_room_for_table(found.prior) else "exact"
     report = found.report._replace(notes=notes + found.report.notes)
     return Model(
-        found.prior, names, class_probs, columns, scale, found.projection, report, scoring, found.token_model
+        found.prior,
+        names,
+        class_probs,
+        columns,
+        scale,
+        found.projection,
+        report,
+        scoring,
+        found.token_model,
+        found.carry_over,
     )
+
+
+def _numbered(
+    sittings: KeyIndex, speakers: Int[np.ndarray, " N"], sessions: Ids | None
+) -> Int[np.ndarray, " N"]:
+    """Each token's sitting."""
+    keys = np.column_stack([speakers, session_keys(sessions, len(speakers))])
+    return sittings.add(keys.astype(np.uint64))
+
+
+def _in_order(sittings: KeyIndex, places: Int[np.ndarray, " P"], team: Team) -> tuple[np.ndarray, np.ndarray]:
+    """The speaker's place for each of all the processes' sittings, in order; and the place of each of this one's."""
+    keys = np.column_stack([sittings.keys[:, 0], sittings.keys[:, -1]])
+    keys[:, 0] = places[keys[:, 0]]
+    (everyone,), index = team.send(None, [keys], "numbering sessions"), KeyIndex()
+    index.add(everyone[np.lexsort(everyone.T[::-1])])
+    return index.keys[:, 0].astype(np.intp), index.find(keys)
 
 
 def _agreed(columns: Columns, features: tuple[str, ...], team: Team) -> tuple[Columns, int]:
@@ -135,11 +170,11 @@ def _agreed(columns: Columns, features: tuple[str, ...], team: Team) -> tuple[Co
     found = [theirs for theirs in everyone if theirs[0]]
     if not found:
         raise JemapError("there are no tokens to fit on")
-    first, (named, speaker, label) = found[0]
+    first, (named, speaker, *others) = found[0]
     for other, _ in found:
         if tuple(other) != tuple(first):
             raise JemapError(f"the processes' features differ: {listed(first)} and {listed(other)}")
-    return Columns(named and tuple(named), tuple(speaker), label), len(first)
+    return Columns(named and tuple(named), tuple(speaker), *others), len(first)
 
 
 def _sorted(names: Names, team: Team, as_text: bool = False) -> tuple[pa.Array, Int[np.ndarray, " N"]]:

@@ -178,9 +178,9 @@ def late(rank, size):
 
 def death(rank, size):
     """The last process is killed while the first is writing the file."""
-    from jemap.io import store
+    from jemap.io import rows
 
-    store._GROUP_SPEAKERS, row_groups = 1, store._row_groups
+    rows.GROUP_SPEAKERS, row_groups = 1, rows.packed
 
     def dying(cells):
         for index, group in enumerate(row_groups(cells)):
@@ -189,7 +189,7 @@ def death(rank, size):
             yield group
 
     if rank == size - 1:
-        store._row_groups = dying
+        rows.packed = dying
     corpus.model().adapt(np.zeros((40, 3)), "E", np.arange(40)).save("profiles.jemap")
 
 

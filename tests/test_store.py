@@ -15,7 +15,7 @@ from corpus import IDS, assert_same, contents, model, sample
 
 import jemap
 from jemap import JemapError
-from jemap.io import sealed, store
+from jemap.io import rows, sealed, store
 from jemap.io.atomic import replacing
 from jemap.report import Report
 
@@ -24,7 +24,7 @@ VERSION_1 = Path(__file__).parent / "format_1"
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_GROUP_SPEAKERS", 3)
+    monkeypatch.setattr(rows, "GROUP_SPEAKERS", 3)
     return tmp_path / "stored.jemap"
 
 
@@ -202,7 +202,7 @@ def test_files_of_format_version_1_still_open():
         [0.25, 0.75],
         "log",
     )
-    assert stored.columns == (("F1",), ("speaker",), "vowel")
+    assert stored.columns == jemap.Columns(("F1",), ("speaker",), "vowel")
     assert stored.report[:5] == (True, 7, 10.0, 2, 4)
     assert stored.prior.cov.tolist() == [[1, 0.5], [0.5, 1]]
     profiles = jemap.load(VERSION_1 / "profiles.jemap")

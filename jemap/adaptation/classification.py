@@ -17,6 +17,7 @@ from jemap.population import Population
 from jemap.tables import arrow
 from jemap.tables.cells import Cells
 from jemap.tables.inputs import check, describe
+from jemap.tables.loose import session_keys
 from jemap.tables.spill import Regrouper, Shelf
 from jemap.tables.tokens import Soft, Tokens
 
@@ -31,14 +32,22 @@ class Verdicts(NamedTuple):
     probabilities: Float[np.ndarray, "N C"] | None
 
 
+class Encoded(NamedTuple):
+    rows: Int[np.ndarray, " N"]  # of the speakers in the cells, or -1
+    sessions: Float[np.ndarray, " N"]
+    x: Float[np.ndarray, "N D"]  # in the model's coordinates
+    labels: Int[np.ndarray, " N"]
+
+
 def classify(model: Population, cells: Cells, tokens: Tokens, costs: Costs, probabilities: bool) -> Verdicts:
     """The verdicts on a batch in memory."""
-    return _verdicts(model, *_judge(model, cells, costs, probabilities, *_encode(model, cells, tokens)))
+    return _verdicts(model, *_judge(model, cells, costs, probabilities, _encode(model, cells, tokens)))
 
 
 def surprise(model: Population, cells: Cells, tokens: Tokens) -> Float[np.ndarray, " N"]:
-    rows, x, labels = _encode(model, cells, tokens)
-    return _judge(model, cells, Costs(), False, rows, x, np.where(labels < 0, np.int32(ANY_CLASS), labels))[2]
+    encoded = _encode(model, cells, tokens)
+    labels = np.where(encoded.labels < 0, np.int32(ANY_CLASS), encoded.labels)
+    return _judge(model, cells, Costs(), False, encoded._replace(labels=labels))[2]
 
 
 def classify_batches(
@@ -49,37 +58,52 @@ def classify_batches(
     with closing(Shelf()) as shelf:
         regrouper = Regrouper(shelf)
         for index, tokens in enumerate(batches):
-            rows, x, labels = _encode(model, cells, tokens)
+            rows, *columns = _encode(model, cells, tokens)
             # Unknown speakers all get the prior, but as one speaker they might not fit in memory.
-            regrouper.add(np.where((rows < 0) | (rows >= known), known + index, rows), x, labels)
-        for rows, x, labels in regrouper.groups():
-            rows[rows >= known] = -1
-            regrouper.answer(*_judge(model, cells, costs, probabilities, rows, x, labels))
+            regrouper.add(np.where((rows < 0) | (rows >= known), known + index, rows), *columns)
+        for group in map(Encoded._make, regrouper.groups()):
+            group.rows[group.rows >= known] = -1
+            regrouper.answer(*_judge(model, cells, costs, probabilities, group))
         for answers in regrouper.answers():
             yield _verdicts(model, *answers)
 
 
-def _encode(model: Population, cells: Cells, tokens: Tokens) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def classify_each(
+    model: Population, batches: Iterable[tuple[Cells, Tokens]], costs: Costs, probabilities: bool
+) -> Iterator[Verdicts]:
+    """The same, where each batch brings its speakers' cells."""
+    with closing(Shelf()) as shelf:
+        kept = [
+            list(map(shelf.put, _judge(model, cells, costs, probabilities, _encode(model, cells, tokens))))
+            for cells, tokens in batches
+        ]
+        for answers in kept:
+            yield _verdicts(model, *(column[:] for column in answers))
+
+
+def _encode(model: Population, cells: Cells, tokens: Tokens) -> Encoded:
     check(tokens)
     x = model.project(model.rescale(tokens.x, describe(tokens)))
     labels = model.class_indices(None if isinstance(tokens.labels, Soft) else tokens.labels, len(x))
+    sessions = session_keys(None if model.pools_sessions else tokens.sessions, len(x))
     with cells.lock:
-        return cells.find(tokens.speakers), x, labels.astype(np.int32, copy=False)
+        return Encoded(cells.find(tokens.speakers), sessions, x, labels.astype(np.int32, copy=False))
 
 
 def _judge(
-    model: Population,
-    cells: Cells,
-    costs: Costs,
-    keep_probabilities: bool,
-    rows: Int[np.ndarray, " N"],
-    x: Float[np.ndarray, "N D"],
-    labels: Int[np.ndarray, " N"],
+    model: Population, cells: Cells, costs: Costs, keep_probabilities: bool, tokens: Encoded
 ) -> list[np.ndarray]:
     """Decisions, top probabilities, surprise, known, all probabilities."""
-    speakers, columns = Groups.of(rows), cells.classes * keep_probabilities
+    rows, sessions, x, labels = tokens
+    sittings = rows
+    if sessions.any():
+        codes = np.unique_inverse(sessions).inverse_indices
+        sittings = np.unique_inverse(rows * len(rows) + codes * (rows >= 0)).inverse_indices
+    groups, columns = Groups.of(sittings), cells.classes * keep_probabilities
+    first = groups.order[groups.starts]
     with cells.lock:
-        known = Evidence.of(model, cells, speakers.ids).known(speakers)
+        evidence = Evidence.of(model, cells, np.unique(rows[first]))
+        known = evidence.known(groups._replace(ids=np.arange(len(first))), rows[first], sessions[first])
         decisions, top, distances, kept = anywhere.classify(
             model.classifier, known, x, labels, costs, columns
         )

@@ -6,15 +6,15 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from jemap.adaptation.settling import settle
+from jemap.adaptation.settling import by_session, settle
 from jemap.errors import JemapError
 from jemap.groups import Rows, offsets_of
 from jemap.population import Population
 from jemap.tables.cells import Cells
 from jemap.tables.inputs import as_ids, check, describe, require_weights
-from jemap.tables.loose import MOST_LOOSE, Loose
+from jemap.tables.loose import TOKEN, TRUSTED, UNNAMED, Loose, session_keys
 from jemap.tables.names import Ids
 from jemap.tables.spill import Regrouper, Shelf
 from jemap.tables.tokens import Soft, Tokens
@@ -34,7 +34,25 @@ class Shares(NamedTuple):
     x: Float[np.ndarray, "N D"]
     labels: Int[np.ndarray, " shares"]
     weights: Float[np.ndarray, " shares"]
+    sessions: Float[np.ndarray, " shares"]
     starts: Int[np.ndarray, " N+1"] | None = None  # of each token's shares, if it need not have exactly one
+
+    def of_each(self, values: np.ndarray) -> np.ndarray:
+        """A value for each token, as one for each share."""
+        return values if self.starts is None else np.repeat(values, np.diff(self.starts))
+
+    @property
+    def summed(self) -> Bool[np.ndarray, " shares"]:
+        """Which go straight to a cell: the trusted ones of the unnamed session."""
+        return (self.labels >= 0) & (self.sessions == UNNAMED)
+
+    def as_loose(self, rows: Rows, which: Bool[np.ndarray, " shares"]) -> Loose:
+        """`rows` has each token's owner."""
+        found = np.flatnonzero(which & (self.weights > 0))
+        tokens = found if self.starts is None else np.searchsorted(self.starts, found, "right") - 1
+        codes = self.labels[found]
+        labels, kinds = np.where(codes < -1, -2 - codes, codes), np.where(codes < 0, TOKEN, TRUSTED)
+        return Loose(rows[tokens], labels, kinds, self.sessions[found], self.weights[found], self.x[tokens])
 
 
 def shares_of(model: Population, batches: Iterable[Tokens]) -> Iterator[Shares]:
@@ -52,9 +70,10 @@ def shares_of(model: Population, batches: Iterable[Tokens]) -> Iterator[Shares]:
             theirs = rows if edges is None else slice(edges[0], edges[-1])
             x = model.rescale(tokens.x[rows], describe(tokens, first), to_sum=True)
             edges = None if edges is None else edges - edges[0]
-            yield Shares(
-                tokens.speakers[rows], x, _screened(model, x, labels[theirs], edges), weights[theirs], edges
-            )
+            sessions = session_keys(None if tokens.sessions is None else tokens.sessions[rows], len(x))
+            codes = _screened(model, x, labels[theirs], edges)
+            shares = Shares(tokens.speakers[rows], x, codes, weights[theirs], sessions, edges)
+            yield shares._replace(sessions=shares.of_each(sessions))
 
 
 def _screened(
@@ -68,17 +87,6 @@ def _screened(
     whole, labels = np.diff(starts) == 1, labels.copy()
     labels[starts[:-1][whole]] = _screened(model, x[whole], labels[starts[:-1][whole]], None)
     return labels
-
-
-def labels_of(codes: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
-    """The classes of shares, suspect or not."""
-    return np.where(codes < -1, -2 - codes, codes)
-
-
-def waiting(shares: Shares) -> tuple[Int[np.ndarray, " W"], Int[np.ndarray, " W"]]:
-    """Which shares go to no cell, and which tokens those are."""
-    found = np.flatnonzero((shares.labels < 0) & (shares.weights > 0))
-    return found, found if shares.starts is None else np.searchsorted(shares.starts, found, "right") - 1
 
 
 def require_summable(weights: Float[np.ndarray, "*N"]) -> None:
@@ -95,24 +103,21 @@ def reduce(model: Population, stream: Iterable[Shares], earlier: Cells) -> Cells
         loose = Regrouper(shelf)
         with behind() as later:  # one piece is summed while the next is read and its ids are looked up
             for shares in stream:
-                rows, (which, tokens) = cells.admit(shares.speakers), waiting(shares)
-                if len(which):
-                    loose.add(
-                        rows[tokens], labels_of(shares.labels[which]), shares.weights[which], shares.x[tokens]
-                    )
-                later(partial(add_labelled, cells, rows, shares), shares.x.size)
-        for owners, labels, weights, x in loose.groups():
-            cells.loose.add(owners, Loose(owners, labels, np.zeros(len(x), bool), weights, x).packed)
-            settle(model, cells, np.unique(owners[cells.loose.sizes(owners) > MOST_LOOSE]), earlier)
+                rows = cells.admit(shares.speakers)
+                if not (summed := shares.summed).all():
+                    loose.add(*by_session(shares.as_loose(rows, ~summed), cells.classes))
+                later(partial(add_summed, cells, rows, shares), shares.x.size)
+        for group in map(Loose._make, loose.groups()):
+            rows, owners = np.unique_inverse(group.owners)
+            cells.add_loose(rows, group._replace(owners=owners))
+            settle(model, cells, rows, earlier)
     return cells
 
 
-def add_labelled(cells: Cells, rows: Rows, shares: Shares) -> None:
-    """Those that are trusted."""
-    _, x, labels, weights, starts = shares
-    rows = rows if starts is None else np.repeat(rows, np.diff(starts))
-    if not (trusted := labels >= 0).all():
-        rows, labels, weights, before = rows[trusted], labels[trusted], weights[trusted], offsets_of(trusted)
+def add_summed(cells: Cells, rows: Rows, shares: Shares) -> None:
+    (_, x, labels, weights, _, starts), rows = shares, shares.of_each(rows)
+    if not (summed := shares.summed).all():
+        rows, labels, weights, before = rows[summed], labels[summed], weights[summed], offsets_of(summed)
         starts = before if starts is None else before[starts]
     if len(labels):
         cells.add(cells.slots(rows, labels), x, weights, starts)

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jemap.adaptation.enrolment import Shares, add_labelled, waiting
+from jemap.adaptation.enrolment import Shares, add_summed
+from jemap.adaptation.settling import by_session
 from jemap.distributed import Team
 from jemap.errors import JemapError
 from jemap.population import Population
 from jemap.tables.cells import Cells, Part
+from jemap.tables.loose import TOKEN, UNNAMED
 from jemap.tables.names import common_type, fingerprints, holders, spelled
 
 
@@ -42,30 +44,31 @@ def routed(model: Population, stream: Iterable[Shares], team: Team) -> Iterator[
     _require_one_model(model, team)
     for shares in team.in_step(stream, purpose):
         cells = Cells(len(model.classes), model.width)
-        rows, labels, weights, x = _summed(cells, shares) if shares else _nothing(model.width)
+        rows, *columns = _summed(cells, shares) if shares else _nothing(model.width)
         keys = cells.names.keys[rows]
         kind = common_type(team.gather(cells.names.type_name, purpose))
-        keys, labels, weights, x = team.send(holders(keys, team.size), [keys, labels, weights, x], purpose)
-        yield Shares(spelled(keys, kind), x, labels, weights)
+        keys, *columns = team.send(holders(keys, team.size), [keys, *columns], purpose)
+        yield Shares(spelled(keys, kind), *columns)
 
 
 def _summed(cells: Cells, shares: Shares) -> tuple[np.ndarray, ...]:
-    """Rows, labels, weights and tokens with the same effect as `shares`: a cell stands as its average token."""
+    """The columns of shares with the same effect, and rows for speakers: a cell stands as its average token."""
     rows = cells.admit(shares.speakers)
-    add_labelled(cells, rows, shares)
+    add_summed(cells, rows, shares)
     ((_, (owners, labels, slots)),) = cells.blocks(2**62, 2**62)
-    totals, (which, tokens) = cells.totals[slots], waiting(shares)
+    totals, loose = cells.totals[slots], by_session(shares.as_loose(rows, ~shares.summed), cells.classes)
+    codes = np.where((loose.kinds == TOKEN) & (loose.labels >= 0), -2 - loose.labels, loose.labels)
     silent = np.setdiff1d(cells.rows, owners)  # a speaker gets a profile even if their tokens weigh nothing
     parts = [
-        (owners, labels, totals[:, 0], totals[:, 1:] / totals[:, :1]),
-        (rows[tokens], shares.labels[which], shares.weights[which], shares.x[tokens]),
-        (silent, 0 * silent, 0.0 * silent, np.zeros((len(silent), cells.width))),
+        (owners, totals[:, 1:] / totals[:, :1], labels, totals[:, 0], np.full(len(owners), UNNAMED)),
+        (loose.owners, loose.x, codes, loose.weights, loose.sessions),
+        (silent, *_nothing(cells.width, len(silent))[1:]),
     ]
     return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _nothing(width: int) -> tuple[np.ndarray, ...]:
-    return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0), np.zeros((0, width))
+def _nothing(width: int, size: int = 0) -> tuple[np.ndarray, ...]:
+    return np.zeros(size, np.int64), np.zeros((size, width)), np.zeros(size, np.int64), *np.zeros((2, size))
 
 
 def _require_one_model(model: Population, team: Team) -> None:

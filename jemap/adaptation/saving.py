@@ -5,8 +5,9 @@ again, only the speakers whom they have changed are written into it.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +18,12 @@ from jemap.distributed import ALONE, PROCESS, Team, current
 from jemap.errors import JemapError
 from jemap.io import outputs, store
 from jemap.io.atomic import Name, locked, replacing
+from jemap.io.database import Database, is_for_a_store
 from jemap.population import Population, correspondence
 from jemap.tables.cells import WHOLE, Cells
+from jemap.tables.inputs import as_texts
 from jemap.tables.keys import hashed
-from jemap.tables.names import fingerprints
+from jemap.tables.names import Ids, Names, fingerprints
 
 REMEMBERED = 16  # files
 
@@ -44,6 +47,9 @@ class State(NamedTuple):
         return self.digests[nearest] * (self.ids[nearest] == ids)
 
 
+NOBODY = State(*np.zeros((2, 0), np.uint64))
+
+
 class Origin(NamedTuple):
     """A file, as profiles last knew it."""
 
@@ -61,7 +67,7 @@ class Origins(dict[str, Origin]):
 
     def of(self, path: Path, model: Population) -> Origin | None:
         if (real := os.path.realpath(path)) not in self and self.born and path.stat().st_mtime_ns > self.born:
-            self[real] = Origin(None, model, State(*np.zeros((2, 0), np.uint64)))
+            self[real] = Origin(None, model, NOBODY)
         return self.get(real)
 
     def joined(self, other: "Origins") -> "Origins":
@@ -91,6 +97,9 @@ class Origins(dict[str, Origin]):
 def save(path: Name, model: Population, cells: Cells, origins: Origins) -> None:
     """Profiles that a team has shared out go into one file, or one each if the path has `{process}`."""
     team = ALONE if cells.part == WHOLE else current()
+    if is_for_a_store(path):
+        _into_store(path, model, cells, origins)
+        return
     with team.together(), holding(path, team) as own:
         replaces = own is not None and outputs.require_replaceable(own, outputs.PROFILES)
         identity, stored = store.glance(own) if own and replaces else (None, np.zeros(0, np.uint32))
@@ -101,7 +110,7 @@ def save(path: Name, model: Population, cells: Cells, origins: Origins) -> None:
         if any(
             team.gather(replaces and (origin is None or team.size != cells.part.size), "looking for profiles")
         ):
-            _require_none_lost(own, stored, cells, team)
+            _require_none_lost(own, stored, cells.names, team)
         result = _merged(own, model, cells, origins) if own and merging else (model, cells)
         with replacing(own) if own else nullcontext() as file:
             identity = store.write(
@@ -110,6 +119,24 @@ def save(path: Name, model: Population, cells: Cells, origins: Origins) -> None:
             team.wait("replacing files")  # if any process cannot write its part, no part is replaced
     if own:
         origins.note(own, Origin(None if merging else identity, model))
+
+
+def save_copy(
+    path: Name, model: Population, everyone: Ids, files: np.ndarray, parts: Iterable[Cells]
+) -> None:
+    """Of profiles that come a few at a time."""
+    first = Cells(len(model.classes), model.width)
+    first.files, first.names.type = files, everyone.type
+    if is_for_a_store(path):
+        with closing(Database(path, model.record)) as database, database.transaction():
+            for cells in chain([first], parts):
+                _change(database, Origin(None, model, NOBODY), model, cells)
+        return
+    with locked(path):
+        if outputs.require_replaceable(path, outputs.PROFILES):
+            _require_none_lost(Path(path), store.glance(path)[1], Names(everyone), ALONE)
+        with replacing(path) as file:
+            store.write(file, model.record, first, more=parts)
 
 
 @contextmanager
@@ -125,10 +152,9 @@ def holding(path: Name, team: Team) -> Iterator[Path | None]:
         yield own
 
 
-def _require_none_lost(path: Path | None, stored: np.ndarray, cells: Cells, team: Team) -> None:
-    (kept,) = team.send(
-        None, [fingerprints(cells.names.keys)], "comparing speakers"
-    )  # with those deleted on purpose
+def _require_none_lost(path: Path | None, stored: np.ndarray, names: Names, team: Team) -> None:
+    """`names` has those who were deleted on purpose too."""
+    (kept,) = team.send(None, [fingerprints(names.keys)], "comparing speakers")
     if lost := np.isin(stored, kept, invert=True).sum():
         raise JemapError(
             f"{path} holds {lost:,} other speaker{'s' * int(lost > 1)}, who would be erased. To add to it, "
@@ -139,7 +165,51 @@ def _require_none_lost(path: Path | None, stored: np.ndarray, cells: Cells, team
 def _merged(path: Path, model: Population, cells: Cells, origins: Origins) -> tuple[Population, Cells]:
     """What the file holds now, with the changes that these profiles have had since they last knew it."""
     origin, (record, stored, _) = origins.settled(cells)[os.path.realpath(path)], store.load(path)
-    assert stored is not None and origin.state is not None
+    assert stored is not None
+    chosen = _model_to_keep(path, origin, model, stored_model := Population(*record))
+    if chosen is model:
+        old, stored = stored, Cells(len(model.classes), model.width)
+        stored.merge(old, *correspondence(stored_model, model))
+    _apply(path, origin, (model, cells), (chosen, stored))
+    return chosen, stored
+
+
+def _into_store(path: Name, model: Population, cells: Cells, origins: Origins) -> None:
+    if cells.part != WHOLE:
+        raise JemapError(
+            f"several processes cannot save to the store {path}: save a file, and merge that into it"
+        )
+    origin = origins.settled(cells).get(os.path.realpath(path)) if os.path.exists(path) else None
+    with closing(Database(path, model.record)) as database, database.transaction():
+        _change(database, origin or Origin(None, model, NOBODY), model, cells)
+    origins.note(path, Origin(None, model))
+
+
+def _change(database: Database, origin: Origin, model: Population, cells: Cells) -> None:
+    chosen = _model_to_keep(database.name, origin, model, stored_model := Population(*database.model))
+    if chosen is model:
+        database.replace_model(model.record, *correspondence(stored_model, model))
+    speakers = as_texts(cells.names.take(np.arange(len(cells.names))))
+    with database.changing(speakers) as (_, stored):
+        _apply(database.name, origin, (model, cells), (chosen, stored))
+
+
+def _model_to_keep(path: Name, origin: Origin, ours: Population, stored: Population) -> Population:
+    if store.same_model(ours.record, origin.model.record):
+        return stored
+    if not any(store.same_model(stored.record, known.record) for known in (origin.model, ours)):
+        raise JemapError(
+            f"the model in {path} has been replaced since these profiles were loaded; load them again"
+        )
+    return ours
+
+
+def _apply(
+    path: Name, origin: Origin, source: tuple[Population, Cells], target: tuple[Population, Cells]
+) -> None:
+    """Make in `target` the changes that `source` has had since `origin`."""
+    (model, cells), (chosen, stored) = source, target
+    assert origin.state is not None
     before, ours, theirs = origin.state, State.of(cells), State.of(stored)
     changed, deleted = ours.digests != before.at(ours.ids), before.ids[ours.at(before.ids) == 0]
     touched = np.concatenate([ours.ids[changed], deleted[theirs.at(deleted) != 0]])
@@ -149,15 +219,5 @@ def _merged(path: Path, model: Population, cells: Cells, origins: Origins) -> tu
             f"speaker {holder.names.take(holder.rows[state.ids == clash])[0].as_py()!r} in {path} is not as these "
             "profiles loaded them, and saving would undo the difference. Load the speaker again, and redo the change"
         )
-
-    chosen = stored_model = Population(*record)
-    if not store.same_model(model.record, origin.model.record):
-        if not any(store.same_model(record, known.record) for known in (origin.model, model)):
-            raise JemapError(
-                f"the model in {path} has been replaced since these profiles were loaded; load them again"
-            )
-        chosen, old, stored = model, stored, Cells(len(model.classes), model.width)
-        stored.merge(old, *correspondence(stored_model, model))
     stored.delete(stored.rows[np.isin(theirs.ids, touched)])
     stored.merge(cells, *correspondence(model, chosen), only=cells.rows[changed])
-    return chosen, stored

@@ -1,35 +1,76 @@
-"""Keeping a speaker's loose tokens within their limit, by putting each class's average in place of some."""
+"""Keeping a profile bounded: old sessions are folded into one, and averages take the place of some loose tokens."""
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jemap.adaptation.weighing import NEGLIGIBLE, blocks, weighed
-from jemap.core.stats import Stats, add_by
+from jemap.core.stats import Stats
 from jemap.groups import Groups, Rows
 from jemap.jobs import Known, Unlabelled, anywhere
 from jemap.population import Population
 from jemap.tables.cells import Cells
-from jemap.tables.loose import MOST_LOOSE, Loose
+from jemap.tables.loose import FOLDED, MOST_LOOSE, MOST_SESSIONS, POOL, TOKEN, TRUSTED, Loose, Sittings
 
 STILL_LOOSE = 3 * MOST_LOOSE // 4  # unlabelled tokens, so that the next pooling is some way off
 
 
 def settle(model: Population, cells: Cells, rows: Rows, earlier: Cells | None = None) -> None:
     """For these distinct speakers, of whom `earlier` may know more."""
-    for some, loose in blocks(cells, rows[cells.loose.sizes(rows) > MOST_LOOSE]):
-        labelled, unlabelled = loose.take(loose.labels >= 0), loose.take(loose.labels < 0)
-        suspicion = np.where(labelled.pooled, -np.inf, model.screen.suspicion(labelled.x, labelled.labels))
-        mild = labelled.pooled | (_places(labelled.owners, -suspicion) >= MOST_LOOSE)
-        crowded = (
-            np.bincount(unlabelled.owners, ~unlabelled.pooled, len(some))[unlabelled.owners] > MOST_LOOSE
+    for some, loose in blocks(cells, rows):
+        if not loose.sessions.any() and cells.loose.sizes(some).max() <= MOST_LOOSE:
+            continue
+        sittings, loose = Sittings.of(len(some), by_session(_folded(len(some), loose), cells.classes))
+        if np.bincount(loose.owners).max() > MOST_LOOSE:
+            loose = _bounded(model, cells, some, sittings, loose, earlier)
+        cells.set_loose(some, sittings.restored(loose))
+
+
+def by_session(loose: Loose, classes: int) -> Loose:
+    """With one row for all the trusted tokens of a speaker's session and class."""
+    if not (trusted := loose.kinds == TRUSTED).any():
+        return loose
+    speakers, owners = np.unique_inverse(loose.owners)
+    sittings, loose = Sittings.of(len(speakers), loose._replace(owners=owners))
+    loose = Loose.joined(loose.take(trusted).averaged(classes, TRUSTED), loose.take(~trusted))
+    return sittings._replace(owners=speakers[sittings.owners]).restored(loose)
+
+
+def _folded(speakers: int, loose: Loose) -> Loose:
+    sittings, apart = Sittings.of(speakers, loose)
+    named = sittings.sessions > 0
+    old = named & (_places(sittings.owners, -np.arange(len(named)) * named) >= MOST_SESSIONS)
+    return loose._replace(sessions=np.where(old[apart.owners], FOLDED, loose.sessions))
+
+
+def _bounded(
+    model: Population, cells: Cells, speakers: Rows, sittings: Sittings, loose: Loose, earlier: Cells | None
+) -> Loose:
+    """The least suspect tokens of each sitting are pooled, and the oldest unlabelled ones."""
+    suspect, unlabelled = (
+        loose.take((loose.labels >= 0) & (loose.kinds != TRUSTED)),
+        loose.take(loose.labels < 0),
+    )
+    suspicion = np.where(suspect.kinds == POOL, -np.inf, model.screen.suspicion(suspect.x, suspect.labels))
+    mild = (suspect.kinds == POOL) | (_places(suspect.owners, -suspicion) >= MOST_LOOSE)
+    single = unlabelled.kinds == TOKEN
+    crowded = np.bincount(unlabelled.owners, single)[unlabelled.owners] > MOST_LOOSE
+    old = crowded & (
+        _places(unlabelled.owners, np.where(single, -np.arange(len(single)), np.inf)) >= STILL_LOOSE
+    )
+    parts = [
+        loose.take(loose.kinds == TRUSTED),
+        suspect.take(mild).averaged(cells.classes, POOL),
+        suspect.take(~mild),
+        unlabelled.take(~old),
+    ]
+    if old.any():
+        before = _known(model, cells, sittings.rows(speakers), loose.take(loose.labels >= 0), earlier)
+        class_probs = cells.own_class_probs(speakers[sittings.owners], model.class_probs)
+        tokens = unlabelled.take(crowded)
+        parts.append(
+            _guessed(model, Known.of(Groups.of(tokens.owners), before, class_probs), tokens, old[crowded])
         )
-        age = np.where(unlabelled.pooled, np.inf, -np.arange(len(crowded)))
-        old = crowded & (_places(unlabelled.owners, age) >= STILL_LOOSE)
-        parts = [_pooled(labelled.take(mild), cells.classes), labelled.take(~mild), unlabelled.take(~old)]
-        if old.any():
-            before = _known(model, cells, some, labelled, earlier)
-            parts.append(_guessed(model, before, unlabelled.take(crowded), old[crowded]))
-        cells.set_loose(some, Loose.joined(*parts))
+    return Loose.joined(*parts)
 
 
 def _places(owners: Int[np.ndarray, " L"], keys: np.ndarray) -> Int[np.ndarray, " L"]:
@@ -39,16 +80,6 @@ def _places(owners: Int[np.ndarray, " L"], keys: np.ndarray) -> Int[np.ndarray, 
     return places
 
 
-def _pooled(tokens: Loose, classes: int) -> Loose:
-    distinct, places = np.unique_inverse(tokens.owners * classes + tokens.labels)
-    sums = add_by(np.zeros((len(distinct), tokens.x.shape[1])), places, tokens.x, tokens.weights)
-    (owners, labels), weights = (
-        np.divmod(distinct, classes),
-        np.bincount(places, tokens.weights, len(distinct)),
-    )
-    return Loose(owners, labels, np.ones(len(owners), bool), weights, sums / weights[:, None])
-
-
 def _known(model: Population, cells: Cells, rows: Rows, labelled: Loose, earlier: Cells | None) -> Stats:
     known, totals = cells.stats(rows, model.projection), weighed(model, cells, rows, labelled)
     np.add.at(known.counts, (labelled.owners, labelled.labels), totals[:, 0])
@@ -56,15 +87,16 @@ def _known(model: Population, cells: Cells, rows: Rows, labelled: Loose, earlier
     if earlier is None:
         return known
     with earlier.lock:
-        return known.plus(earlier.stats(earlier.find(cells.names.take(rows)), model.projection))
+        theirs = np.where(rows < 0, -1, earlier.find(cells.names.take(rows)))
+        return known.plus(earlier.stats(theirs, model.projection))
 
 
-def _guessed(model: Population, before: Stats, tokens: Loose, old: Bool[np.ndarray, " L"]) -> Loose:
+def _guessed(model: Population, known: Known, tokens: Loose, old: Bool[np.ndarray, " L"]) -> Loose:
     """The `old` tokens, pooled by the classes that all the `tokens` suggest. The pools are still unlabelled."""
-    speakers = Groups.of(tokens.owners)
     values = old[:, None] * np.column_stack([np.ones(len(old)), tokens.x])
     unlabelled = Unlabelled(model.project(tokens.x), tokens.weights, tokens.sizes, values)
-    found = anywhere.guess_labels(model.guesser, Known.of(speakers, before), unlabelled)[0].values
+    found = anywhere.guess_labels(model.guesser, known, unlabelled)[0].values
     heard = np.nonzero(found[..., 0] > NEGLIGIBLE * found[..., 0].sum(1, keepdims=True))
-    totals, each = found[heard], np.ones(len(heard[0]), bool)
-    return Loose(speakers.ids[heard[0]], -1 * each, each, totals[:, 0], totals[:, 1:] / totals[:, :1])
+    totals, each = found[heard], np.ones(len(heard[0]), np.intp)
+    owners = known.speakers.ids[heard[0]]
+    return Loose(owners, -each, POOL * each, 0.0 * each, totals[:, 0], totals[:, 1:] / totals[:, :1])

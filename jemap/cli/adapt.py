@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jemap.cli import options
-from jemap.cli.console import say, working
+from jemap.cli.console import counted, say, working
 from jemap.cli.inputs import Kaldi, load_profiles, open_inputs, own_batches
-from jemap.cli.outputs import check_means, check_output, save_profiles, write_means
+from jemap.cli.outputs import check_means, check_output, is_same_store, save_profiles, write_means
 from jemap.cli.process import joined
 from jemap.errors import JemapError
 from jemap.io.paths import is_kaldi
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 
 def adapt(
-    stored: Annotated[Path, typer.Argument(metavar="FILE.jemap", help="A model, or profiles to add to.")],
+    stored: Annotated[
+        Path, typer.Argument(metavar="FILE.jemap", help="A model, or profiles or a store to add to.")
+    ],
     inputs: options.Inputs,
     output: Annotated[
         Path,
@@ -32,7 +34,7 @@ def adapt(
             "--output",
             "-o",
             metavar="PROFILES.jemap",
-            help="Store the profiles here, which may be where they came from. FILE.ark gets only the means.",
+            help="Store the profiles here, even in place. NAME.db is a store; FILE.ark gets only the means.",
         ),
     ],
     unlabelled: Annotated[bool, typer.Option("--unlabelled", help="Use no labels.")] = False,
@@ -48,6 +50,7 @@ def adapt(
     ] = None,
     speaker: options.Speaker = None,
     label: options.Label = None,
+    session: options.Session = None,
     features: options.Features = None,
     classes: options.Classes = None,
     sheet: options.Sheet = None,
@@ -61,6 +64,8 @@ def adapt(
     from jemap.adaptation.saving import holding
     from jemap.cli import repeats
     from jemap.io.outputs import PROFILES
+    from jemap.profiles import Profiles
+    from jemap.serving import Store
 
     if weight is not None and not 0 < weight < math.inf:
         raise JemapError(f"--weight must be a number above zero, not {weight}")
@@ -76,15 +81,18 @@ def adapt(
             writes = team.rank == 0 or team.own(output) != output
             check_output(team.own(output) if writes else None, [], PROFILES)
             locks.enter_context(holding(output, team))
-        profiles = load_profiles(stored)
+        in_place = is_same_store(stored, output) and team.size == 1
+        earlier = load_profiles(stored, in_memory=not in_place)
+        profiles = Profiles(earlier.model) if in_place else earlier
         source = open_inputs(
             inputs,
             speaker=speaker,
             label=label,
+            session=session,
             features=features,
             classes=classes,
             sheet=sheet,
-            profiles=profiles,
+            profiles=earlier,
             labels=labels,
             kaldi=Kaldi(utt2spk, alignments, posteriors, run_commands),
         )
@@ -98,13 +106,23 @@ def adapt(
             raise JemapError("the input has no usable rows")
         files = repeats.files_read(source, team, meant)
         records = repeats.records(files, options.split_names(classes), labels)
-        if not meant:
+        if not (meant or in_place):
             repeats.require_new(files, records, profiles, stored, team)
         profiles.cells.hold_files(records)
         if source.left_out["with no label"]:
             say("To learn from rows with no label too, use --partly-labelled.")
         if only_means:
             write_means(profiles, team.own(output))
+        elif isinstance(earlier, Store):
+            with earlier.transaction():  # only now, so that others need not wait while the tokens are read
+                if not meant:
+                    repeats.require_new_to(earlier, files, profiles)
+                if decay is not None:
+                    earlier.decay(decay)
+                earlier.merge(profiles)
+            say(
+                f"Added to {output}: {counted(len(profiles), 'speaker')}, {counted(profiles.tokens, 'token')}."
+            )
         else:
             save_profiles(profiles, output)
 

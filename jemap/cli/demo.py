@@ -34,7 +34,7 @@ def demo() -> None:
     from jemap.io.tables import Tables
 
     with as_file(files("jemap") / "data" / "peterson_barney.csv") as path:
-        x, labels, speakers, _ = gather(Tables([path]))
+        x, labels, speakers, *_ = gather(Tables([path]))
     with working("Fitting") as step:
         result = evaluate(x, labels, speakers, scale="log", methods=["map"], progress=step)
     print(_errors(result), end="\n\n", flush=True)

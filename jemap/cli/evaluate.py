@@ -23,6 +23,7 @@ def evaluate(
     whole: Annotated[bool, typer.Option("--whole", help="Use all of a large corpus, not a sample.")] = False,
     speaker: options.Speaker = None,
     label: options.Label = None,
+    session: options.Session = None,
     features: options.Features = None,
     classes: options.Classes = None,
     sheet: options.Sheet = None,
@@ -45,6 +46,7 @@ def evaluate(
         inputs,
         speaker=speaker,
         label=label,
+        session=session,
         features=features,
         classes=classes,
         sheet=sheet,
@@ -52,14 +54,22 @@ def evaluate(
         kaldi=kaldi,
     )
     check_output(output, source.paths, EVALUATION)
-    x, labels, speakers, _ = gather(source)
+    x, labels, speakers, _, sessions = gather(source)
 
     from jemap import evaluation
 
     with working("Evaluating") as step:
         compared = options.split_names(methods)
         result = evaluation.evaluate(
-            x, labels, speakers, methods=compared, folds=folds, whole=whole, progress=step, **fitting
+            x,
+            labels,
+            speakers,
+            sessions=sessions,
+            methods=compared,
+            folds=folds,
+            whole=whole,
+            progress=step,
+            **fitting,
         )
     text = result.to_json() if json or (output and output.suffix == ".json") else str(result)
     if output is None:

@@ -33,7 +33,6 @@ def export(
 
     They are in the units that came in. A class that a speaker did not say has a count of 0.
     """
-    from jemap.adaptation import export as tables
     from jemap.io.outputs import RESULTS
 
     archive = output if output and is_kaldi(str(output)) and not discounted else None
@@ -44,6 +43,4 @@ def export(
     if archive:
         write_means(profiles, archive)
     else:
-        write_rows(
-            tables.discounted(profiles.model, profiles.cells) if discounted else profiles.export(), output
-        )
+        write_rows(profiles.export_discounted() if discounted else profiles.export(), output)

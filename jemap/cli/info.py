@@ -11,13 +11,13 @@ def info(
     stored: options.Stored,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with no list cut short.")] = False,
 ) -> None:
-    """Describe a model or profiles."""
+    """Describe a model, profiles or a store."""
     import json
 
-    from jemap.io.store import describe
+    from jemap.io.database import describe
     from jemap.model import Model
 
-    record, speakers, tokens, version = describe(stored)
+    record, speakers, tokens, version = describe(stored, tokens=True)
     model = Model(*record)
     tails = model.token_model
     loadings, report = model.prior.loadings, model.report._asdict() if model.report else {}
@@ -30,6 +30,8 @@ def info(
         "scale": model.scale or "linear",
         "speaker_columns": list(model.columns.speaker) or None,
         "label_column": model.columns.label,
+        "session_column": model.columns.session,
+        "carry_over": model.carry_over,
         "prior": "dense" if loadings is None else f"factor, rank {loadings.shape[2]}",
         "scoring": model.scoring,
         "token_model": "Gaussian" if tails is None else f"Student t, {tails.freedom:g} degrees of freedom",

@@ -35,6 +35,7 @@ def open_inputs(
     *,
     speaker: str | None = None,
     label: str | None = None,
+    session: str | None = None,
     features: str | None = None,
     classes: str | None = None,
     sheet: str | None = None,
@@ -55,7 +56,7 @@ def open_inputs(
 
         if not all(map(is_kaldi, inputs)):
             raise JemapError("give tables or Kaldi archives, not both")
-        if speaker or label or features or classes or keep or sheet:
+        if speaker or label or session or features or classes or keep or sheet:
             raise JemapError("archives have no columns: use --utt2spk, and --alignments or --posteriors")
         if labels == "required" and not (kaldi.alignments or kaldi.posteriors):
             raise JemapError("the frames need classes: give --alignments or --posteriors")
@@ -86,12 +87,15 @@ def open_inputs(
             labels,
             scale,
             sheet,
+            session,
         )
         if profiles is not None and model:
-            known = profiles.cells.names, model.class_names
+            known = profiles.knows, model.class_names.has
             selection = selection._replace(usual=model.columns, width=model.width, known=known)
         source = Tables(inputs, selection)
     say(source.describe())
+    if session and model and model.carry_over is None:
+        say("Note: the model was not fitted on sessions, so it pools them. They are kept apart for a refit.")
     return source
 
 
@@ -134,20 +138,25 @@ def gather(source: Source) -> Tokens:
         alike = len({part.type for part in parts}) == 1
         return pa.concat_arrays(parts if alike else [part.cast(pa.string()) for part in parts])
 
-    x, labels, speakers, _ = zip(*own_batches(source, ALONE), strict=True)
+    x, labels, speakers, _, named = zip(*own_batches(source, ALONE), strict=True)
     files_read(source, ALONE)
-    return Tokens(np.concatenate(x, dtype=np.float64), joined(labels), joined(speakers))
+    sessions = None if any(part is None for part in named) else joined(named)
+    return Tokens(np.concatenate(x, dtype=np.float64), joined(labels), joined(speakers), None, sessions)
 
 
-def load_profiles(path: Path) -> Profiles:
-    """The profiles in a file. A bare model gives profiles of nobody."""
+def load_profiles(path: Path, in_memory: bool = False) -> Profiles:
+    """The profiles in a file or a store. A bare model gives profiles of nobody."""
+    from jemap.io.sqlite import is_database
     from jemap.model import load
     from jemap.profiles import Profiles
+    from jemap.serving import Store
 
+    if is_database(path) and not in_memory:
+        return Store(path)
     try:
         stored = load(path)
     except JemapError as error:
-        if path.suffix == ".jemap":
+        if path.suffix in (".jemap", ".db"):
             raise
         raise JemapError(f"{error}. The .jemap file comes first, before any tokens") from error
     return stored if isinstance(stored, Profiles) else Profiles(stored)

@@ -104,7 +104,7 @@ Inputs = Annotated[
         metavar="TABLE", help="CSV, TSV, Praat, Excel or Parquet tables, folders of them, or Kaldi archives."
     ),
 ]
-Stored = Annotated[Path, typer.Argument(metavar="FILE.jemap", help="A model, or profiles.")]
+Stored = Annotated[Path, typer.Argument(metavar="FILE.jemap", help="A model, profiles, or a store.")]
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to standard output.")
 ]
@@ -119,6 +119,10 @@ Speaker = Annotated[
     typer.Option(
         metavar="COL,...", help="The columns that name the speaker; @file and @folder are the file's."
     ),
+]
+Session = Annotated[
+    str | None,
+    typer.Option(metavar="COL", help="The column that names the recording session, or @file or @folder."),
 ]
 Sheet = Annotated[
     str | None, typer.Option(metavar="NAME", help="The sheet of a workbook, by name or number.")

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 def check_output(path: Path | None, inputs: Iterable[Path], kind: Kind) -> None:
     """Refuse a path that cannot be written, is an input, or is meant for something else."""
     from jemap.io import outputs
+    from jemap.io.sqlite import is_database
 
-    if path is None:
+    if path is None or (kind is outputs.PROFILES and is_database(path)):
         return
     stored = kind in (outputs.MODEL, outputs.PROFILES)
     if not stored and path.suffix == ".jemap":
@@ -82,7 +83,7 @@ def write_means(profiles: Profiles, path: Path) -> None:
             yield list(map(str, speakers.to_pylist())), profiles.model.to_units(posterior.means)
 
     def has(keys: list[str]) -> bool:
-        return bool((profiles.cells.names.find(from_list(keys)) >= 0).all())
+        return bool(profiles.knows(from_list(keys)).all())
 
     destination = Destination.of(str(path))
     with working(f"Writing {path}"):
@@ -90,8 +91,16 @@ def write_means(profiles: Profiles, path: Path) -> None:
     say(f"Wrote {path}: the means of {counted(len(profiles), 'speaker')}.")
 
 
+def is_same_store(path: Path, output: Path) -> bool:
+    """Whether a command can change it in place."""
+    from jemap.io.sqlite import is_database
+
+    return is_database(path) and is_database(output) and path.samefile(output)
+
+
 def save_profiles(profiles: Profiles, path: Path) -> None:
     from jemap.distributed import current
+    from jemap.io.database import is_for_a_store
     from jemap.io.outputs import PROFILES, require_replaceable
     from jemap.io.store import describe
 
@@ -99,6 +108,7 @@ def save_profiles(profiles: Profiles, path: Path) -> None:
     old = team.own(path)
     if (
         team.rank == 0
+        and not is_for_a_store(old)
         and os.path.realpath(old) not in profiles.origins
         and require_replaceable(old, PROFILES)
     ):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jemap.cli.console import say
-from jemap.cli.inputs import gather, open_inputs
+from jemap.cli.inputs import gather, load_profiles, open_inputs
 from jemap.cli.options import split_names
 from jemap.cli.outputs import check_output
 from jemap.errors import JemapError
@@ -81,7 +81,7 @@ def _stored(
     classes: tuple[str, ...],
 ) -> Figure:
     from jemap import plots
-    from jemap.io.store import describe
+    from jemap.io.database import describe
     from jemap.model import Model, load
 
     header = describe(file)
@@ -91,7 +91,7 @@ def _stored(
         if len(features) > 1:
             raise JemapError("correlations are of one feature, or of all: give --features one name, or none")
         return plots.correlations(Model(*header.model), *features, classes=classes or None)
-    profiles = load(file, None if speaker is None else [speaker])
+    profiles = load_profiles(file) if speaker is None else load(file, [speaker])
     if speaker is None:
         speaker = str(profiles.speakers[0])
         say(f"Drawing speaker {speaker!r}. --speaker chooses another.")

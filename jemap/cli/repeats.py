@@ -15,6 +15,7 @@ from jemap.distributed import Team
 from jemap.errors import JemapError
 from jemap.io.source import Source
 from jemap.profiles import Profiles
+from jemap.serving import Store
 
 Digests = list[tuple[str, int]]  # each file's name, and the hash of its contents
 
@@ -45,10 +46,21 @@ def require_new(files: Digests, new: np.ndarray, profiles: Profiles, stored: Pat
     assert before is not None
     had = before.at(after.ids)
     if any(team.gather(((had > 1) & (had != after.digests)).any(), "looking for repeats")):
-        name = next(name for name, digest in files if digest in repeated)
-        raise JemapError(
-            f"{stored} already holds the tokens of {name}. To count them again, give --weight or --decay"
-        )
+        raise _held_already(stored, files, repeated)
+
+
+def require_new_to(store: Store, files: Digests, new: Profiles) -> None:
+    """For the profiles of these files alone."""
+    held = store.subset(new.speakers)
+    if held.tokens and (repeated := _repeated(new.cells.files, held.cells.files)):
+        raise _held_already(store.path, files, repeated)
+
+
+def _held_already(stored: object, files: Digests, repeated: set[int]) -> JemapError:
+    name = next(name for name, digest in files if digest in repeated)
+    return JemapError(
+        f"{stored} already holds the tokens of {name}. To count them again, give --weight or --decay"
+    )
 
 
 def hold_itself(profiles: Profiles) -> State:
@@ -62,7 +74,7 @@ def hold_itself(profiles: Profiles) -> State:
 
 
 def require_apart(total: Profiles, part: Profiles, path: Path) -> None:
-    state = hold_itself(part)
+    state, total = hold_itself(part), total.subset(part.speakers) if isinstance(total, Store) else total
     ours, theirs = total.cells.files, part.cells.files
     repeated = any(
         _repeated(theirs[theirs[:, 2] == way], ours[ours[:, 2] == way]) for way in np.unique(theirs[:, 2])

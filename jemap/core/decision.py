@@ -53,14 +53,14 @@ class Judged(NamedTuple):
 def judge(
     scorer: Scorer,
     costs: Costs,
-    speaker: tuple[Predictive, Temper],
+    speaker: tuple[Predictive, Temper, Float[Array, " C"]],
     x: Float[Array, "T D"],
     labels: Int[Array, " T"],
 ) -> Judged:
-    """One speaker's tokens."""
-    xp, (predictive, temper) = namespace(x), speaker
+    """One speaker's tokens. The last that is known of the speaker is their class probabilities."""
+    xp, (predictive, temper, class_probs) = namespace(x), speaker
     log_density, distances = scorer.scores(predictive, x)
-    found = probabilities(temper.sharpness * log_density, scorer.class_probs)
+    found = probabilities(temper.sharpness * log_density, class_probs)
     own = distances[xp.arange(len(x)), xp.maximum(labels, 0)] / temper.spreads[OWN]
     nearest = distances.min(-1) / temper.spreads[NEAREST]
     distance = xp.where(labels >= 0, own, xp.where(labels == ANY_CLASS, nearest, np.nan))

@@ -109,7 +109,6 @@ class Scorer(NamedTuple):
 
     rule: Any  # `Exact` or `Table`
     tokens: TokenModel
-    class_probs: Float[Array, " C"]
 
     def scores(self, predictive: Predictive, x: Float[Array, "T D"]) -> Scores:
         """Under the token model, before its temperature."""

@@ -50,23 +50,29 @@ def worth(counts: Float[Array, "*P C"], most: Float[Array, ""] | float) -> Float
 
 
 def evenness(
-    class_probs: Float[np.ndarray, " C"], counts: Float[np.ndarray, "P C"]
+    class_probs: Float[np.ndarray, "P C"], counts: Float[np.ndarray, "P C"]
 ) -> Float[np.ndarray, " P"]:
-    """How often two of a speaker's tokens would share a class at the model's frequencies, over how often they do.
+    """How often two of a speaker's tokens would share a class at the expected frequencies, over how often they do.
 
     Only half of a token's sharing with itself is allowed for, so a few tokens never pass for all the classes.
     """
-    total, chance = counts.sum(1), class_probs @ class_probs
+    total, chance = counts.sum(1), (class_probs**2).sum(1) / class_probs.sum(1) ** 2
     return (total**2 * chance + total * (1 - chance) / 2) / np.maximum((counts**2).sum(1), 1e-300)
 
 
 def believe(
-    scorer: Scorer, run: Run, step: Array, guessed: Stats, stats: Stats, means: Float[Array, "C D"]
+    scorer: Scorer,
+    run: Run,
+    step: Array,
+    guessed: Stats,
+    stats: Stats,
+    means: Float[Array, "C D"],
+    class_probs: Float[Array, " C"],
 ) -> Guess:
     """From the `means` that were solved for `stats`: what is known, and the guesses at their worth."""
     own = scorer.tokens.temper(stats.counts).sharpness
     sharpness = run.powers[step] * namespace(own).maximum(own, run.least_sharpness)
-    frequencies = guessed.counts + run.belief * len(stats.counts) * scorer.class_probs
+    frequencies = guessed.counts + run.belief * len(stats.counts) * class_probs
     return Guess(scorer.rule.predictive(stats.counts, Posterior(means, None)), sharpness, frequencies)
 
 

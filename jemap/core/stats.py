@@ -19,6 +19,9 @@ class Stats(NamedTuple):
     def plus(self, other: "Stats") -> "Stats":
         return Stats(self.counts + other.counts, self.sums + other.sums)
 
+    def take(self, speakers: np.ndarray) -> "Stats":
+        return Stats(self.counts[speakers], self.sums[speakers])
+
     def times(self, weight: Float[Array, ""]) -> "Stats":
         return Stats(weight * self.counts, weight * self.sums)
 

@@ -107,7 +107,7 @@ class Referee(NamedTuple):
         counted, prior = np.column_stack([np.ones(len(x)), offsets]), self.variances[own]
         freedom, trust = 8 + features / 2, np.zeros(len(x))
         # A token that is the only suspect of its cell has nothing to gain from more rounds.
-        for _ in range(ROUNDS if len(labels) < len(x) or (alone < weights).any() else 1):
+        for _ in range(ROUNDS if np.bincount(cells).max(initial=0) > 1 or (alone < weights).any() else 1):
             totals = add_by(np.column_stack([trusted[:, 0], sums]), cells, counted, trust * weights)
             others = totals[cells] - (trust * alone)[:, None] * counted
             left = prior / (1 + others[:, :1].clip(min=0) * prior)

@@ -30,6 +30,7 @@ def evaluate(
     labels: Any,
     speakers: Any,
     *,
+    sessions: Any = None,
     methods: Sequence[str] = BASELINES,
     folds: int = protocol.FOLDS,
     whole: bool = False,
@@ -42,7 +43,7 @@ def evaluate(
     """Fit on some speakers, adapt to the others, and count the errors. docs/evaluate.md has the tests.
 
     Args:
-        x, labels, speakers, hyperprior, noise, class_probs, scale: as for `jemap.fit`.
+        x, labels, speakers, sessions, hyperprior, noise, class_probs, scale: as for `jemap.fit`.
         methods: the baselines to compare with. No adaptation and EMAP are always there.
         folds: speaker i, in the order of the ids as text, is held out in fold i mod `folds`.
         whole: use all of a large corpus, not a sample of 2,000 speakers and 200,000 tokens.
@@ -51,12 +52,18 @@ def evaluate(
     baselines = _baselines(methods)
     if folds < 2:
         raise JemapError(f"evaluation needs at least 2 folds, not {folds}")
-    corpus = as_sample(x, labels, speakers, scale)
+    corpus = as_sample(x, labels, speakers, scale, sessions)
     if corpus.speakers < FEWEST_SPEAKERS:
         raise JemapError(f"evaluation needs {FEWEST_SPEAKERS} or more speakers, not {corpus.speakers}")
     if class_probs is not None:
         class_probs = _by_text(class_probs, corpus)
-    sample = corpus if whole else corpus.take(protocol.sample(*corpus.codes, MOST_SPEAKERS, MOST_TOKENS))
+    # A sample has the same share of each session's classes.
+    cells = (
+        corpus.labels if corpus.sessions is None else corpus.labels + len(corpus.classes) * corpus.sessions
+    )
+    sample = (
+        corpus if whole else corpus.take(protocol.sample(cells, corpus.owners, MOST_SPEAKERS, MOST_TOKENS))
+    )
     folds = min(folds, sample.speakers)
     steps = count()
     fitted: list[tuple[np.ndarray, Any]] = []  # each fold's classes and report; its models can be large
@@ -69,7 +76,11 @@ def evaluate(
                 progress(f"Fold {len(fitted) + 1} of {folds}: {METHODS[method]}", done)
             structure = "full" if method == "emap" else method
             model = training.fit(
-                *sample.tokens(rows), hyperprior=hyperprior, noise=noise, structure=structure
+                *sample.tokens(rows),
+                sessions=sample.sessions_of(rows),
+                hyperprior=hyperprior,
+                noise=noise,
+                structure=structure,
             )
             if class_probs is not None:
                 model = model.with_class_probs([class_probs[name] for name in model.classes])
@@ -77,9 +88,7 @@ def evaluate(
         fitted.append((models["emap"].classes, models["emap"].report))
         return models
 
-    standard, growing = protocol.standard_tests(*sample.codes), protocol.growing_enrolment(*sample.codes)
-    tests: dict[str | int, list[protocol.Trial]] = {name: standard[name] for name in TESTS}
-    scores = cross_validate(sample, fit, tests | {size: [trial] for size, trial in growing.items()}, folds)
+    scores = cross_validate(sample, fit, _tests(sample), folds)
     return Evaluation(
         speakers=sample.speakers,
         tokens=len(sample.x),
@@ -87,8 +96,20 @@ def evaluate(
         features=sample.x.shape[1],
         folds=folds,
         **{name: scores.get(name, {}) for name in TESTS},
-        enrolment={size: scores[size] for size in growing if size in scores},
+        enrolment={size: scores[size] for size in scores if isinstance(size, int)},
         notes=(*_corpus_notes(corpus, sample, "one_token" in scores), *_fit_notes(sample, fitted)),
+    )
+
+
+def _tests(sample: Sample) -> dict[Any, list[protocol.Trial]]:
+    """By name, or by the number of tokens that enrol."""
+    first = np.ones(len(sample.x), bool) if sample.sessions is None else sample.sessions == 0
+    codes = sample.labels[first], sample.owners[first]
+    within: dict[Any, list[protocol.Trial]] = {**protocol.standard_tests(*codes)}
+    within |= {size: [trial] for size, trial in protocol.growing_enrolment(*codes).items()}
+    tests = {name: [protocol.in_first_session(trial, first) for trial in within[name]] for name in within}
+    return (
+        tests if sample.sessions is None else tests | protocol.session_tests(*sample.codes, sample.sessions)
     )
 
 

@@ -47,6 +47,31 @@ def standard_tests(labels: Codes, owners: Codes) -> dict[str, list[Trial]]:
     }
 
 
+def session_tests(labels: Codes, owners: Codes, sessions: Codes) -> dict[str, list[Trial]]:
+    """The first session enrols and the second is tested, with none of its tokens or with one of each class."""
+    fresh = (sessions == 1) & (repetitions(labels, 3 * owners + sessions.clip(max=2)) == 0)
+    first, rest = sessions == 0, (sessions == 1) & ~fresh
+    return {
+        "next_session": [Trial(first, rest if rest.any() else fresh)],
+        "next_one_token": [Trial(first | fresh, rest)],
+    }
+
+
+def in_first_session(trial: Trial, first: Mask) -> Trial:
+    """A trial that was made from those tokens alone, among all."""
+    enrol, test = np.zeros((2, len(first)), bool)
+    enrol[first], test[first] = trial.enrol, trial.test
+    return trial._replace(enrol=enrol, test=test)
+
+
+def visits_of(owners: Codes, sessions: Codes) -> Codes:
+    """How many other sessions of its speaker began before each token's own."""
+    _, first, places, _ = np.unique_all(_cells(sessions, owners))
+    order, visits = np.argsort(first), np.empty_like(first)
+    visits[order] = _earlier_equals(owners[first[order]])
+    return visits[places]
+
+
 def growing_enrolment(labels: Codes, owners: Codes) -> dict[int, Trial]:
     """Trials with 1, 2, 4, ... tokens a speaker.
 

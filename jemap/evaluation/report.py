@@ -21,6 +21,8 @@ TESTS = {
     "unsaid": "Unsaid classes",
     "unlabelled": "No labels",
     "skewed": "No labels, few classes",
+    "next_session": "Next session",
+    "next_one_token": "Next, one token a class",
 }
 
 Scores = dict[str, Score]  # by method
@@ -39,6 +41,8 @@ class Evaluation:
     unsaid: Scores
     unlabelled: Scores
     skewed: Scores
+    next_session: Scores
+    next_one_token: Scores
     enrolment: dict[int, Scores]  # by the number of tokens that each speaker enrolled
     notes: tuple[str, ...]
 
@@ -54,7 +58,7 @@ class Evaluation:
     def from_json(cls, text: str | bytes) -> "Evaluation":
         try:
             fields = json.loads(text)
-            fields |= {name: _read_scores(({"skewed": {}} | fields)[name]) for name in TESTS}
+            fields |= {name: _read_scores(fields.get(name, {})) for name in TESTS}
             fields["enrolment"] = {int(n): _read_scores(scores) for n, scores in fields["enrolment"].items()}
             return cls(**fields | {"notes": tuple(fields["notes"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:

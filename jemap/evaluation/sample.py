@@ -7,7 +7,7 @@ import pyarrow as pa
 from jaxtyping import Float
 
 from jemap import learn
-from jemap.evaluation.protocol import Codes, Mask
+from jemap.evaluation.protocol import Codes, Mask, visits_of
 from jemap.population import numbered_features
 from jemap.tables import arrow
 from jemap.tables.frames import as_corpus
@@ -27,6 +27,7 @@ class Sample(NamedTuple):
     labels: Codes
     owners: Codes
     classes: np.ndarray
+    sessions: Codes | None = None  # each speaker's, numbered in order of appearance
 
     @property
     def speakers(self) -> int:
@@ -45,22 +46,27 @@ class Sample(NamedTuple):
         labels = pa.DictionaryArray.from_arrays(arrow.from_numpy(self.labels[rows]), self.class_names)
         return self.x[rows], labels, self.owners[rows]
 
+    def sessions_of(self, rows: Mask) -> Codes | None:
+        return None if self.sessions is None else self.sessions[rows]
+
     def take(self, rows: Mask) -> "Sample":
         classes, labels = np.unique(self.labels[rows], return_inverse=True)
         owners = np.unique(self.owners[rows], return_inverse=True)[1]
-        return Sample(self.x[rows], labels, owners, self.classes[classes])
+        return Sample(self.x[rows], labels, owners, self.classes[classes], self.sessions_of(rows))
 
 
-def as_sample(x: Any, labels: Any, speakers: Any, scale: str | None = None) -> Sample:
+def as_sample(x: Any, labels: Any, speakers: Any, scale: str | None = None, sessions: Any = None) -> Sample:
     """Check the tokens all at once, so that an error names the user's row and not a fold's."""
-    tokens, features, _ = as_corpus(x, labels, speakers)
+    tokens, features, _ = as_corpus(x, labels, speakers, sessions)
     matrix = tokens.x
     check(tokens)
     classes, codes = numbered(hard_labels(tokens))
     if len(classes):
         learn.check_size(len(classes), matrix.shape[1])
     matrix = rescale(matrix, scale, features or numbered_features(matrix.shape[1]), describe(tokens))
-    return Sample(matrix, codes, numbered(tokens.speakers)[1], as_numpy(classes))
+    owners = numbered(tokens.speakers)[1]
+    visits = None if tokens.sessions is None else visits_of(owners, Names().add(tokens.sessions) + 1)
+    return Sample(matrix, codes, owners, as_numpy(classes), visits)
 
 
 def numbered(ids: Ids) -> tuple[pa.Array, Codes]:

@@ -50,14 +50,18 @@ def run(model: Model, sample: Sample, trial: Trial) -> Outcome:
     enrol = trial.enrol & (truth >= 0) if trial.labelled else trial.enrol
     if enrol.any():
         x, labels, owners = sample.tokens(enrol)
-        profiles.update(x, labels if trial.labelled else None, owners)
+        profiles.update(x, labels if trial.labelled else None, owners, sessions=sample.sessions_of(enrol))
 
     x, truth, owners = sample.x[trial.test], truth[trial.test], sample.owners[trial.test]
-    (verdicts,) = profiles.classify([model.tokens(x, None, owners)], probabilities=True)
+    (verdicts,) = profiles.classify(
+        [model.tokens(x, None, owners, sessions=sample.sessions_of(trial.test))], probabilities=True
+    )
     assert verdicts.probabilities is not None
     loss = -np.log(np.maximum(verdicts.probabilities[np.arange(len(x)), truth], LEAST_PROBABILITY))
     inside = np.full(len(x), np.nan)
     if trial.check_intervals:
+        if not model.pools_sessions:  # the means would be those of a new session, and not of this only one
+            profiles.set_model(Model(*model.record._replace(carry_over=None)))
         inside = np.where(truth >= 0, _share_inside(profiles, x, truth, owners), np.nan)
     wrong = arrow.to_numpy(verdicts.predicted.indices) != truth
     return Outcome(owners, wrong, verdicts.probability, inside, np.where(truth >= 0, loss, np.nan))

@@ -13,6 +13,7 @@ from jemap.errors import Doubt
 from jemap.io.columns import Header, listing
 from jemap.io.table import Table
 from jemap.tables.features import conventional, is_bookkeeping, is_known, key, rises, series, unfit
+from jemap.tables.ids import Knows
 from jemap.tables.names import Names
 from jemap.tables.tokens import Columns
 
@@ -33,9 +34,10 @@ class Selection(NamedTuple):
     labels: Labels = "required"  # if required, rows with no label are left out
     scale: str | None = None  # values that it cannot take are refused
     sheet: str | None = None
+    session: str | None = None
     usual: Columns = Columns()  # a model's columns, which come before the obvious ones
     width: int | None = None  # its number of features
-    known: tuple[Names | None, Names | None] = (None, None)  # the profiles' speakers and the model's classes
+    known: tuple[Knows | None, Knows | None] = (None, None)  # the profiles' speakers and the model's classes
 
 
 class Sample(NamedTuple):
@@ -52,7 +54,9 @@ def choose(
     """The columns, and the reason for passing over any that might have been taken for features."""
     header, doubts, options = first.header, [], {}
     speakers, labels = _candidates(header, asked, asked.usual)
-    taken = [*chain(*speakers), *labels]  # a column of digit labels is no feature, even if labels are ignored
+    session = _session(header, asked)
+    # A column of digit labels is no feature, even if labels are ignored.
+    taken = [*chain(*speakers), *labels, *filter(None, [session])]
     features, usual = header.features(asked.features, taken), asked.usual.features
     if usual and (not features or set(map(key, features)) == set(map(key, usual))):
         features = tuple(map(header.find, usual))  # in the model's order, however they were asked for
@@ -62,7 +66,7 @@ def choose(
         speakers == [("group",)] and "file_name" in header and not (asked.speaker or asked.usual.speaker)
     )
     if features and len(speakers) == 1 and not (label_in_doubt or by_tier):
-        return Columns(features, speakers[0], next(iter(labels), None)), {}
+        return Columns(features, speakers[0], next(iter(labels), None), session), {}
 
     sample = _sample(first, others, taken, with_texts=by_tier or label_in_doubt or not speakers)
     speaker = speakers[0] if speakers else (_likely_speaker(sample, taken, several),)
@@ -88,7 +92,7 @@ def choose(
             options["--features"] = list(features) or ["COLUMN"]
     if doubts:
         raise Doubt(first.path, [*doubts, f"the columns are {listing(header.names)}"], options)
-    return Columns(tuple(map(header.find, features)), speaker, next(iter(labels), None)), reasons
+    return Columns(tuple(map(header.find, features)), speaker, next(iter(labels), None), session), reasons
 
 
 def same_columns(table: Table, asked: Selection, chosen: Columns) -> Columns:
@@ -102,7 +106,15 @@ def same_columns(table: Table, asked: Selection, chosen: Columns) -> Columns:
         labels = (
             [header.find(chosen.label)] if chosen.label and (labels or asked.labels == "required") else []
         )
-    return Columns(tuple(map(header.find, chosen.features or ())), speakers[0], next(iter(labels), None))
+    features = tuple(map(header.find, chosen.features or ()))
+    return Columns(features, speakers[0], next(iter(labels), None), _session(header, asked))
+
+
+def _session(header: Header, asked: Selection) -> str | None:
+    """A table that lacks the model's column has no sessions."""
+    usual = asked.usual.session
+    name = asked.session or (usual if usual and usual in header else None)
+    return name and header.find(name)
 
 
 def _candidates(header: Header, asked: Selection, usual: Columns) -> tuple[list[tuple[str, ...]], list[str]]:

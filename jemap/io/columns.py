@@ -65,7 +65,9 @@ class Header:
             matches = [] if pattern in self else self._matching(pattern)
             found += [name for name in matches if name not in taken] or [self.find(pattern)]
         if clash := [name for name in found if name in taken]:
-            raise JemapError(f"{self.where}: {clash[0]!r} cannot be both a feature and the speaker or label")
+            raise JemapError(
+                f"{self.where}: {clash[0]!r} cannot be both a feature and the speaker or label or session"
+            )
         return tuple(dict.fromkeys(found))
 
     def _named(self, name: str) -> list[str]:

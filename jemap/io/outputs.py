@@ -13,6 +13,7 @@ from jemap.errors import JemapError
 from jemap.io import store
 from jemap.io.atomic import Name, failing_to_write, is_stream, replacing
 from jemap.io.paths import CODECS, is_parquet
+from jemap.io.sqlite import is_database
 from jemap.tables.features import is_known
 
 DRAWN_BY = "Drawn by jemap"  # in a picture's metadata
@@ -49,6 +50,10 @@ def require_replaceable(path: Name, kind: Kind) -> bool:
             return False
         if not os.access(file, os.W_OK):
             raise JemapError(f"cannot write {path}: it is read-only")
+        if is_database(file):
+            raise JemapError(
+                f"{path} is a database, which would be replaced with {kind.name}; use another name"
+            )
         if not kind.is_in(file):
             held = next((other.name for other in _KINDS if other.is_in(file)), "something else")
             raise JemapError(

@@ -126,10 +126,7 @@ class Reader:
         magic, self.version, start = _SEAL.unpack_from(seal)
         if magic != _MAGIC or start > seal_start:
             raise foreign
-        if self.version > VERSION:
-            raise JemapError(
-                f"{self._name} has format version {self.version}, which is newer than {VERSION}: upgrade jemap"
-            )
+        require_known(self._name, self.version)
         appendix = read(seal_start - start, start)
         rest = seal[: _SEAL.size] + read(length + _END.size, seal_start + seal_size)
         self.identity = _CRC.unpack_from(seal, _SEAL.size)[0], start  # changes when any byte of the file does
@@ -139,6 +136,11 @@ class Reader:
     def _verify(self, data: bytes, expected: int, so_far: int = 0) -> None:
         if zlib.crc32(data, so_far) != expected:
             raise JemapError(f"{self._name} is damaged: its checksum does not match")
+
+
+def require_known(name: str, version: int) -> None:
+    if version > VERSION:
+        raise JemapError(f"{name} has format version {version}, which is newer than {VERSION}: upgrade jemap")
 
 
 @contextmanager

@@ -39,7 +39,12 @@ class Tables(Source):
         others = (Table(path, selection.sheet) for path in spread if path.is_file())
         self.columns, reasons = choose(first, others, selection, len(self.paths) > 1)
         require_distinct_places(self.paths, self.columns.speaker)
-        used = {*self.columns.speaker, self.columns.label, *(self.columns.features or ())}
+        used = {
+            *self.columns.speaker,
+            self.columns.label,
+            self.columns.session,
+            *(self.columns.features or ()),
+        }
         unused = [] if selection.features or selection.usual.features else first.header.names
         self._unused = [
             name + f" ({reasons.get(name)})" * (name in reasons)
@@ -48,11 +53,14 @@ class Tables(Source):
         ]
 
     def describe(self) -> str:
-        features, speaker, label = self.columns
+        features, speaker, label, session = self.columns
+        in_sessions = f"session: {listing([session or ''])}; " * bool(
+            session or self._selection.usual.session
+        )
         files = self.paths[0] if len(self.paths) == 1 else f"{len(self.paths):,} files"
         return (
             f"Reading {files}. Speaker: {listing(speaker)}; label: {listing([label or ''])}; "
-            f"features: {in_full(features or ())}"
+            f"{in_sessions}features: {in_full(features or ())}"
             + f"; not used: {listing(self._unused)}" * bool(self._unused)
             + f"\nNot read, since they are not tokens: {listing(map(str, self._passed_over), 8)}"
             * bool(self._passed_over)
@@ -70,7 +78,7 @@ class Tables(Source):
                     f"{path} is a copy of results that jemap wrote, and not tokens; leave it out"
                 )
             columns, keep = same_columns(table, asked, self.columns), list(map(table.header.find, asked.keep))
-            named = [*columns.speaker, *filter(None, [columns.label])]
+            named = [*columns.speaker, *filter(None, [columns.label, columns.session])]
             for chunk in table.chunks([*dict.fromkeys(named + keep)], columns.features or ()):
                 rows = self._sift(table, chunk, columns)
                 kept = {name: _kept(table, chunk, own) for name, own in zip(asked.keep, keep, strict=True)}
@@ -83,8 +91,9 @@ class Tables(Source):
         known_speakers, classes = asked.known
         speakers = _joined([_ids(table, chunk, name, known_speakers) for name in columns.speaker])
         if asked.classes and classes is None:
-            classes = Names(from_list(asked.classes))
+            classes = Names(from_list(asked.classes)).has
         labels = _ids(table, chunk, columns.label, classes) if columns.label else None
+        sessions = _ids(table, chunk, columns.session, None) if columns.session else None
         usable = np.ones(len(x), bool)
 
         def leave_out(mask: np.ndarray, why: str) -> None:
@@ -107,9 +116,10 @@ class Tables(Source):
 
         names = {"speaker": speakers} | ({} if labels is None else {"label": labels})
         if usable.all():
-            return Excerpt(Tokens(x, labels, speakers), None, names, chunk.done)
+            return Excerpt(Tokens(x, labels, speakers, None, sessions), None, names, chunk.done)
         mask = from_numpy(usable)
-        tokens = Tokens(x[usable], None if labels is None else labels.filter(mask), speakers.filter(mask))
+        labels, sessions = (None if column is None else column.filter(mask) for column in (labels, sessions))
+        tokens = Tokens(x[usable], labels, speakers.filter(mask), None, sessions)
         return Excerpt(tokens, usable, names, chunk.done)
 
 
@@ -140,7 +150,7 @@ def _cell(table: Table, chunk: Chunk, column: str, row: int) -> str:
     return f"{table.path}, row {chunk.rows[row]}, column {column!r}"
 
 
-def _ids(table: Table, chunk: Chunk, column: str, known: Names | None) -> pa.Array:
+def _ids(table: Table, chunk: Chunk, column: str, known: ids.Knows | None) -> pa.Array:
     """Null where a cell is empty."""
     where = partial(_cell, table, chunk, column)
     found = ids.canonical(chunk.texts[column], where)

@@ -16,12 +16,19 @@ class Known(NamedTuple):
     speakers: Groups
     counts: Callable[[Rows], Float[np.ndarray, "P C"]]
     stats: Callable[[Rows], Stats]
-    guessed: Callable[[Rows], Float[np.ndarray, " P"]] = np.zeros_like  # how much of the counts had no label
+    guessed: Callable[[Rows], Float[np.ndarray, " P"]]  # how much of the counts had no label
+    class_probs: Callable[[Rows], Float[np.ndarray, "P C"]]
 
     @classmethod
-    def of(cls, speakers: Groups, stats: Stats) -> "Known":
+    def of(cls, speakers: Groups, stats: Stats, class_probs: Float[np.ndarray, "*P C"]) -> "Known":
         """Where the ids are rows of `stats`."""
-        return cls(speakers, stats.counts.__getitem__, lambda ids: Stats(stats.counts[ids], stats.sums[ids]))
+        return cls(
+            speakers,
+            stats.counts.__getitem__,
+            stats.take,
+            np.zeros(len(stats.counts)).__getitem__,
+            np.broadcast_to(class_probs, stats.counts.shape).__getitem__,
+        )
 
 
 class Unlabelled(NamedTuple):

@@ -58,12 +58,12 @@ def guess_labels(
 ) -> tuple[Guessed, Float[np.ndarray, " P"]]:
     """Each speaker's fractional counts, and what one of their tokens is worth. The classifier scores by a table."""
     found = _run(classifier, known, tokens, soft_labels.FEW_CLASSES, budget)
-    worth, class_probs = soft_labels.worth(found.counts, 1.0), classifier.scorer.class_probs
+    worth, class_probs = soft_labels.worth(found.counts, 1.0), known.class_probs(known.speakers.ids)
     evenness = soft_labels.evenness(class_probs, found.counts)
     if len(tried := np.flatnonzero(evenness > soft_labels.MAYBE_EVEN)):
         some = known._replace(speakers=known.speakers.only(tried))
         again = _run(classifier, some, tokens, soft_labels.ALL_CLASSES, budget)
-        plainly = soft_labels.evenness(class_probs, again.counts) > soft_labels.PLAINLY_EVEN
+        plainly = soft_labels.evenness(class_probs[tried], again.counts) > soft_labels.PLAINLY_EVEN
         kept = plainly | (evenness[tried] > soft_labels.EVEN)
         worth[tried[kept]] = 1
         for whole, part in zip(found, again, strict=True):

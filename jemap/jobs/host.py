@@ -39,7 +39,11 @@ def classify(
     _, form, scorer = classifier
     for ids, stats, pieces in _each_speaker(known, form):
         predictive = scorer.rule.predictive(stats.counts, posterior(form, stats, scorer.rule.exact))
-        speaker = predictive, scorer.tokens.temper(stats.counts, known.guessed(ids)[0])
+        speaker = (
+            predictive,
+            scorer.tokens.temper(stats.counts, known.guessed(ids)[0]),
+            known.class_probs(ids)[0],
+        )
         for some in pieces:
             with np.errstate(over="ignore", invalid="ignore"):
                 into.put(
@@ -61,12 +65,12 @@ def guess_labels(
             ]
         return reduce(Stats.plus, parts)
 
-    for row, (_, before, pieces) in enumerate(_each_speaker(known, form)):
-        guessed = before.times(0)
+    for row, (ids, before, pieces) in enumerate(_each_speaker(known, form)):
+        guessed, (class_probs,) = before.times(0), known.class_probs(ids)
         for step in range(run.rounds):
             stats = before.plus(guessed.times(soft_labels.worth(guessed.counts, run.most[step])))
             means = posterior(form, stats, False).means if stats.counts.any() else form.mean
-            guess = soft_labels.believe(scorer, run, step, guessed, stats, means)
+            guess = soft_labels.believe(scorer, run, step, guessed, stats, means, class_probs)
             guessed = tally(guess, pieces, tokens.x)
         into.counts[row], into.sums[row] = guessed
         if tokens.values.size:

@@ -53,8 +53,8 @@ def classify(
     def give(_: Rows, tokens: Rows, __: None, found: Judged) -> None:
         into.put(tokens, found)
 
-    def per_speaker(ids: Rows) -> tuple[Stats, np.ndarray]:
-        return known.stats(ids), known.guessed(ids).astype(np.float64)
+    def per_speaker(ids: Rows) -> tuple[Stats, np.ndarray, np.ndarray]:
+        return known.stats(ids), known.guessed(ids), known.class_probs(ids)
 
     function = partial(_classify_chunk, columns=into.probabilities.shape[1])
     job = TokenJob(function, per_speaker, (x, labels), give, divisible=True)
@@ -67,11 +67,11 @@ def _classify_chunk(
 ) -> tuple[tuple, Judged]:
     solver, state, scorer, costs = shared
 
-    def of_speaker(known: tuple[Stats, Array]) -> tuple[Bool[Array, ""], tuple]:
-        stats, guessed = known
+    def of_speaker(known: tuple[Stats, Array, Array]) -> tuple[Bool[Array, ""], tuple]:
+        stats, guessed, class_probs = known
         ok, means, variances, _ = solver.checked(state, stats, Want(True, scorer.rule.exact))
         predictive = scorer.rule.predictive(stats.counts, Posterior(means, variances))
-        return ok, (predictive, scorer.tokens.temper(stats.counts, guessed))
+        return ok, (predictive, scorer.tokens.temper(stats.counts, guessed), class_probs)
 
     ok, speakers = in_pieces(of_speaker, known, piece, (sizes > 0).sum())
     return (ok, None), tiling.map(
@@ -91,21 +91,23 @@ def guess_labels(classifier: Classifier, known: Known, tokens: Unlabelled, run: 
         spread = np.random.default_rng(0).exponential(size=counts.shape)
         return counts + np.minimum(each, run.most[-1])[:, None] * spread
 
-    job = TokenJob(_guess_chunk, known.stats, tokens, give, divisible=False)
+    job = TokenJob(
+        _guess_chunk, lambda ids: (known.stats(ids), known.class_probs(ids)), tokens, give, divisible=False
+    )
     _run(job, classifier, run, known.speakers, likely)
 
 
 @program
 def _guess_chunk(
-    shared: Shared, known: Stats, sizes: Array, tokens: tuple, *, piece: int, tiling: Tiling
+    shared: Shared, known: tuple[Stats, Array], sizes: Array, tokens: tuple, *, piece: int, tiling: Tiling
 ) -> tuple[tuple, None]:
     (solver, state, scorer, run), (x, *_, values) = shared, tokens
 
-    def believe(step: Array | int, speaker: tuple[Stats, Stats]) -> tuple[Array, Guess]:
-        before, guessed = speaker
+    def believe(step: Array | int, speaker: tuple) -> tuple[Array, Guess]:
+        (before, class_probs), guessed = speaker
         stats = before.plus(guessed.times(soft_labels.worth(guessed.counts, run.most[step])))
         ok, means, *_ = solver.checked(state, stats, MEANS)
-        return ok, soft_labels.believe(scorer, run, step, guessed, stats, means)
+        return ok, soft_labels.believe(scorer, run, step, guessed, stats, means, class_probs)
 
     def tally(guesses: Guess, values: Array) -> Stats:
         return tiling.sum(partial(soft_labels.tally, scorer), guesses, sizes, (*tokens[:3], values))
@@ -117,19 +119,19 @@ def _guess_chunk(
         ok |= jnp.isnan(guessed.counts).any(1)
         return solved & ok, tally(guesses, x), guesses
 
-    shapes = jax.eval_shape(jax.vmap(partial(believe, 0)), (known, known))[1]
-    start = jnp.ones(len(sizes), bool), *jax.tree.map(jnp.zeros_like, (known, shapes))
+    shapes = jax.eval_shape(jax.vmap(partial(believe, 0)), (known, known[0]))[1]
+    start = jnp.ones(len(sizes), bool), *jax.tree.map(jnp.zeros_like, (known[0], shapes))
     ok, (counts, sums), guesses = jax.lax.fori_loop(0, run.rounds, next_round, start)
     return (ok, Guessed(counts, sums, tally(guesses, values).sums if values.size else sums[..., :0])), None
 
 
 def _run(job: TokenJob, classifier: Classifier, extra: Any, speakers: Groups, counts_of: Callable) -> None:
     """Each speaker whom a solver fails is run again, with a more careful one."""
-    place, (prior, _, (rule, token_model, class_probs)) = Place.of(), classifier
+    place, (prior, _, (rule, token_model)) = Place.of(), classifier
     # A speaker's share of the scratch is also their predictive distribution, and their sums of tokens.
     own = max(
         prior.noise.size // (1 if rule.exact else 16),
-        len(class_probs) * max(array[0].size for array in job.per_token),
+        len(prior.mean) * max(array[0].size for array in job.per_token),
     )
 
     def attempt(block: Groups, solver: Solver, states: list, rows: Rows) -> Bool[np.ndarray, " P"]:
@@ -150,9 +152,11 @@ def _run(job: TokenJob, classifier: Classifier, extra: Any, speakers: Groups, co
 
     with computing():
         rules = kept(place, prior, type(rule), lambda: rule)
-        small = place.copies((token_model, class_probs, extra))
-        constants = [(Scorer(rule, *rest), extra) for rule, (*rest, extra) in zip(rules, small, strict=True)]
-        for start in range(0, len(speakers.ids), step := 1 + COUNTS_AT_ONCE // len(class_probs)):
+        small = place.copies((token_model, extra))
+        constants = [
+            (Scorer(rule, tokens), extra) for rule, (tokens, extra) in zip(rules, small, strict=True)
+        ]
+        for start in range(0, len(speakers.ids), step := 1 + COUNTS_AT_ONCE // len(prior.mean)):
             counts = counts_of(block := speakers.only(slice(start, start + step)))
             solvers = choose.for_counts(prior, counts, Want(True, rule.exact))
             for row in each_solver(place, prior, solvers, counts, partial(attempt, block))[:1]:

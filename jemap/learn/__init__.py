@@ -14,6 +14,7 @@ from jemap.core.token_model import GAUSSIAN, TokenModel
 from jemap.errors import JemapError
 from jemap.learn import cleaning, factor, moments, outliers
 from jemap.learn.calibration import calibrate
+from jemap.learn.carry_over import carry_over
 from jemap.learn.corpus import FOLDS, Averages, Batch, Corpus, narrowed, reduce, survey
 from jemap.learn.dense import fit_dense
 from jemap.learn.noise import Noise, estimate_noise, without_fold
@@ -38,6 +39,7 @@ class Fit(NamedTuple):
     frequencies: Float[np.ndarray, " C"]
     report: Report
     token_model: TokenModel | None  # None for plain maximum likelihood
+    carry_over: float | None  # None if nobody has two sessions
 
 
 def check_size(classes: int, features: int) -> None:
@@ -53,13 +55,15 @@ def check_size(classes: int, features: int) -> None:
 
 def learn(corpus: Corpus, settings: Settings) -> Fit:
     check_size(corpus.classes, corpus.features)
-    if corpus.speakers < 2:
+    speakers = corpus.speakers if corpus.people is None else len(np.unique(corpus.people))
+    if speakers < 2:
         raise JemapError("learning how speakers differ takes at least 2 speakers, and these tokens have 1")
     notes, plain = [], settings.plain
     each = max(corpus.classes * min(corpus.features, MOST_AXES), 2 * corpus.features)
     drawn, tokens = narrowed(corpus, min(MOST_SPEAKERS, max(CELL_NUMBERS // each, 50)), capped=not plain)
     if drawn.speakers < corpus.speakers:
-        notes.append(f"fitted on a random {drawn.speakers:,} of the {corpus.speakers:,} speakers")
+        what = "speakers" if corpus.people is None else "sessions"
+        notes.append(f"fitted on a random {drawn.speakers:,} of the {corpus.speakers:,} {what}")
 
     with computing(), _numerically():
         settings.begin("reducing the tokens")
@@ -102,6 +106,9 @@ def learn(corpus: Corpus, settings: Settings) -> Fit:
         cells = cells.transformed(whiten)
         fitted = _fit(cells, found := found.transformed(whiten), origins @ whiten, settings)
         prior, token_model = _checked(moments.in_units(fitted.prior, origins, colour)), None
+        carried = None if drawn.people is None else carry_over(fitted, cells, drawn.people)
+        if drawn.people is not None and carried is None:
+            notes.append("no speaker has two sessions, so the model will pool a speaker's sessions")
         if not plain:
             settings.begin("calibrating on held-out speakers")
             trials = _held_out(fitted, cells, found, sieve(projected))
@@ -109,11 +116,11 @@ def learn(corpus: Corpus, settings: Settings) -> Fit:
                 [(moments.in_units(one, origins, colour), held) for one, held in trials], frequencies
             )
             token_model = TokenModel(*corpus.team.first(token_model._replace(blanks=tokens_as_seen.blanks)))
-    size = corpus.speakers, tokens
+    size = speakers, tokens
     own = Report(fitted.converged, fitted.passes, float(fitted.strength), *size, tuple(notes))
-    report = Report(*corpus.team.gather(own, "reporting")[0])
-    prior, report = Prior(*corpus.team.first(prior)), report._replace(notes=tuple(report.notes))
-    return Fit(prior, projection.matrix, frequencies, report, token_model)
+    (*facts, told), carried = corpus.team.gather([own, carried], "reporting")[0]
+    prior, report = Prior(*corpus.team.first(prior)), Report._make([*facts, tuple(told)])
+    return Fit(prior, projection.matrix, frequencies, report, token_model, carried)
 
 
 def log_likelihood(prior: Prior, tokens: Batch) -> float:

@@ -45,7 +45,7 @@ def calibrate(trials: Sequence[tuple[Prior, Batch]], class_probs: Float[np.ndarr
     features, each = trials[0][0].mean.shape[1], -(-MOST_SPEAKERS // len(trials))
     cases = [
         (
-            Classifier(prior, whitened(prior), Scorer(Table.of(prior), GAUSSIAN, class_probs)),
+            Classifier(prior, whitened(prior), Scorer(Table.of(prior), GAUSSIAN)),
             _shuffled(_first(tokens, each)),
         )
         for prior, tokens in trials
@@ -61,7 +61,9 @@ def calibrate(trials: Sequence[tuple[Prior, Batch]], class_probs: Float[np.ndarr
             model, loss = candidate, its_loss
     model = _with_tails(model, labelled, features)
     unlabelled = [
-        _without_labels(classifier, model, _first(tokens, -(-MOST_UNLABELLED // len(cases))), share)
+        _without_labels(
+            classifier, model, class_probs, _first(tokens, -(-MOST_UNLABELLED // len(cases))), share
+        )
         for classifier, tokens in cases
     ]
     everything = Tested.joined([labelled, *unlabelled])
@@ -101,16 +103,22 @@ def _with_labels(classifier: Classifier, tokens: Batch, most: float) -> Iterator
             yield _tested(classifier, _stats(tokens, enrol, classes), 0.0, tokens.take(test), most)
 
 
-def _without_labels(classifier: Classifier, model: TokenModel, tokens: Batch, most: float) -> Tested:
+def _without_labels(
+    classifier: Classifier,
+    model: TokenModel,
+    class_probs: Float[np.ndarray, " C"],
+    tokens: Batch,
+    most: float,
+) -> Tested:
     """Every other speaker gives tokens of only half of the classes. All are tested on all."""
     classes, turn = len(classifier.prior.mean), _turns(tokens.owners)[0]
     heard = tokens.take(
         (turn < 20 * min(classes, 25))
         & (_some_classes(tokens, classes, 0.5) | (tokens.owners % 2 == 0) | (turn == 0))
     )
-    known = Known.of(Groups.of(heard.owners), _stats(tokens, turn < 0, classes))
+    known = Known.of(Groups.of(heard.owners), _stats(tokens, turn < 0, classes), class_probs)
     guesser = classifier._replace(scorer=classifier.scorer._replace(tokens=model))
-    unlabelled = Unlabelled(heard.x, *np.ones((2, len(heard.x))), heard.x[:, :0])
+    unlabelled = Unlabelled(heard.x, each := np.ones(len(heard.x)), each, heard.x[:, :0])
     (counts, sums, _), worth = anywhere.guess_labels(guesser, known, unlabelled, anywhere.ONE_COMPILATION)
     return _tested(
         classifier, Stats(worth[:, None] * counts, worth[:, None, None] * sums), np.inf, tokens, most

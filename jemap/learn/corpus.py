@@ -36,6 +36,8 @@ class Corpus(NamedTuple):
     features: int
     team: Team = ALONE
     zero: float = 0.0  # what a 0 in the input is, on the model's scale
+    # Where each "speaker" is one session of a person: a number for that person.
+    people: Int[np.ndarray, " P"] | None = None
 
 
 class Averages(NamedTuple):
@@ -89,6 +91,10 @@ def narrowed(corpus: Corpus, speakers: int, capped: bool) -> tuple[Corpus, int]:
     (peaks,) = corpus.team.send(None, [peaks[None]], "drawing speakers")
     rank = np.empty(corpus.speakers, np.intp)
     rank[np.lexsort(peaks.max(0)[::-1])] = np.random.default_rng(0).permutation(corpus.speakers)
+    people = corpus.people
+    if people is not None:
+        rank = _kept_together(rank, people)
+        people = people[np.argsort(rank)[:speakers]]
     rank[rank >= speakers] = -1
     sizes, tokens = corpus.team.total((sizes, tokens))
     shares = (
@@ -107,7 +113,19 @@ def narrowed(corpus: Corpus, speakers: int, capped: bool) -> tuple[Corpus, int]:
                     part = part.take(_luck(part) < np.maximum(shares[owners], 4 / tokens[labels]))
                 yield part
 
-    return corpus._replace(batches=batches, speakers=min(speakers, corpus.speakers)), int(tokens.sum())
+    drawn = corpus._replace(batches=batches, speakers=min(speakers, corpus.speakers), people=people)
+    return drawn, int(tokens.sum())
+
+
+def _kept_together(rank: Int[np.ndarray, " P"], people: Int[np.ndarray, " P"]) -> Int[np.ndarray, " P"]:
+    """With a person's sessions near each other and in one fold, as far as folds of one size allow."""
+    luck = np.zeros(people.max() + 1, np.intp)
+    np.maximum.at(luck, people, rank)
+    # Their largest rank would put people of many sessions last.
+    turn = np.random.default_rng(0).permutation(len(luck))[np.argsort(np.argsort(luck))]
+    found = np.empty_like(rank)
+    found[np.lexsort([rank, turn[people]])] = np.argsort(np.arange(len(rank)) % FOLDS, kind="stable")
+    return found
 
 
 def survey(corpus: Corpus) -> Survey:

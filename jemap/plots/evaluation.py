@@ -58,7 +58,7 @@ def _rejection(axes: Axes, title: str, scores: Scores) -> None:
 def _reliability(axes: Axes, tests: dict[str, Scores]) -> None:
     """Honest probabilities lie on the diagonal. A band of very few tokens is left out."""
     axes.axline((0, 0), slope=1, color=GREY, linewidth=0.8, linestyle=":")
-    for (title, scores), marker in zip(tests.items(), "os^D", strict=False):
+    for (title, scores), marker in zip(tests.items(), "os^DvP", strict=False):
         bands = [band for band in scores["emap"].reliability if band.share * scores["emap"].tested >= 10]
         points = [100 * band.confidence for band in bands], [100 * band.accuracy for band in bands]
         axes.plot(*points, marker=marker, markersize=4.5, label=title)

@@ -56,7 +56,7 @@ def adaptation(
     assert posterior.variances is not None
     before = _shapes(model, model.prior.mean, model.prior.blocks, columns)
     after = _shapes(model, posterior.means[0], posterior.variances[0], columns)
-    counts = profiles.counts[profiles.speakers.astype(str) == str(speaker)][0]
+    counts = profiles.subset(speaker).counts[0]
     dots, dot_classes = _dots(model, x, labels, columns)
 
     figure, (left, right) = panels(2, 10, 5.2, shared=True)

@@ -18,6 +18,7 @@ from jemap.threads import shared_lock
 
 # Up to this many numbers a speaker, room for unheard classes costs less than finding the heard ones.
 _GRID_LIMIT = 256
+_FEW_CELLS = 1 << 12
 _MERGED_BYTES = 1 << 20  # of totals that are worked on at once, and so stay in the cache
 
 
@@ -52,7 +53,8 @@ class Cells:
         self.names = Names()
         self.totals: Float[np.ndarray, "cells 1+D"] = np.zeros((0, 1 + width))  # a count, then the sums
         self.stamps = np.zeros(0, np.int64)
-        self.loose = Ragged(3 + width)
+        self.loose = Ragged(4 + width)
+        self.class_probs = Ragged(2)  # a class and its probability, for speakers who have their own
         self.files = np.zeros((0, 3), np.uint64)  # a record of each that went in; see `cli/repeats.py`
         self.evidence: Any = None  # what a model has made of them, which `adaptation/weighing.py` keeps here
         self.clock, self.lock = 0, shared_lock()
@@ -166,6 +168,18 @@ class Cells:
         self.add_loose(rows, loose)
         self.touch(rows)
 
+    def own_class_probs(self, rows: Rows, usual: Float[np.ndarray, " C"]) -> Float[np.ndarray, "P C"]:
+        found, (owners, own) = np.tile(usual, (len(rows), 1)), self.class_probs.get(rows)
+        found[owners, own[:, 0].astype(np.intp)] = own[:, 1]
+        return found
+
+    def set_class_probs(self, rows: Rows, class_probs: Float[np.ndarray, " C"] | None) -> None:
+        self.class_probs.clear(rows)
+        if class_probs is not None:
+            own = np.column_stack([np.arange(self.classes), class_probs])
+            self.class_probs.add(np.repeat(rows, self.classes), np.tile(own, (len(rows), 1)))
+        self.touch(rows)
+
     def _loose_blocks(self, rows: Rows) -> Iterator[tuple[Rows, Loose]]:
         rows = rows[self.loose.sizes(rows) > 0]
         for first, last in pairwise(cuts(self.loose.sizes(rows), _MERGED_BYTES // self.width, len(rows))):
@@ -192,7 +206,7 @@ class Cells:
     ) -> Iterator[tuple[Rows, Heard]]:
         """All the speakers, or `only` some distinct ones, and their cells, a few at a time."""
         rows, max_cells = self.rows if only is None else only, max_bytes // (8 * (1 + self.width))
-        if self._index is None:
+        if self._index is None or len(rows) * self.classes < _FEW_CELLS:
             for start in range(0, len(rows), step := max(1, min(max_cells // self.classes, max_speakers))):
                 yield rows[start : start + step], self.heard(rows[start : start + step])
             return
@@ -241,6 +255,8 @@ class Cells:
             np.add.at(found, rows, mixed * (piece[:, 0].view(np.float64) > 0))
         for rows, loose in self._loose_blocks(self.rows):
             np.add.at(found, rows[loose.owners], hashed(loose.packed.view(np.uint64)))
+        owners, own = self.class_probs.get(rows := self.class_probs.holders())
+        np.add.at(found, rows[owners], hashed(own.view(np.uint64)))
         return found[self.rows]
 
     def hold_files(self, files: UInt64[np.ndarray, "F 3"]) -> None:
@@ -269,19 +285,31 @@ class Cells:
             labels = loose.labels if relabel is None else np.append(relabel, -1)[loose.labels]
             x = loose.x if features is None else loose.x[:, features]
             self.add_loose(self.names.find(other.names.take(theirs)), loose._replace(labels=labels, x=x))
+        theirs = other.class_probs.holders() if only is None else only[other.class_probs.sizes(only) > 0]
+        if len(theirs):  # a speaker who has their own here keeps them
+            rows = self.names.find(other.names.take(theirs))
+            owners, own = other.class_probs.get(np.where(self.class_probs.sizes(rows), -1, theirs))
+            labels = own[:, 0] if relabel is None else relabel[own[:, 0].astype(np.intp)]
+            self.class_probs.add(rows[owners], np.column_stack([labels, own[:, 1]]))
 
-    def scale(self, factor: float) -> None:
-        self.used[:] *= factor
-        for rows, loose in self._loose_blocks(self.rows):
-            self.set_loose(
-                rows, loose._replace(weights=factor * loose.weights).take(factor * loose.weights > 0)
-            )
-        self.touch(self.rows)
+    def scale(self, factor: float, rows: Rows) -> None:
+        """For these distinct speakers."""
+        for slots in [slice(self._size)] if len(rows) == len(self.names) else self._slots_of(rows):
+            self.totals[slots] *= factor
+        for some, loose in self._loose_blocks(rows):
+            weights = factor * loose.weights
+            self.set_loose(some, loose._replace(weights=weights).take(weights > 0))
+        self.touch(rows)
+
+    def _slots_of(self, rows: Rows) -> Iterator[Int[np.ndarray, " cells"]]:
+        parts = np.array_split(rows, 1 + len(rows) * self.classes // _MERGED_BYTES)
+        return (self.heard(some).slots for some in parts)
 
     def delete(self, rows: Rows) -> None:
-        for some in np.array_split(rows, 1 + len(rows) * self.classes // _MERGED_BYTES):
-            self.totals[self.heard(some).slots] = 0
+        for slots in self._slots_of(rows):
+            self.totals[slots] = 0
         self.loose.clear(rows)
+        self.class_probs.clear(rows)
         if self.evidence is not None:
             self.evidence.forget(rows)
         self.stamps[rows] = 0

@@ -30,15 +30,14 @@ class Corpus(NamedTuple):
     notes: tuple[str, ...]  # of the columns that were passed over
 
 
-def as_corpus(x: Any, labels: Any, speakers: Any) -> Corpus:
+def as_corpus(x: Any, labels: Any, speakers: Any, sessions: Any = None) -> Corpus:
     """A frame that holds the labels or the speakers too is a whole table, of which not every number is a feature."""
-    refuse_column_names(x, labels, speakers)
+    refuse_column_names(x, labels, speakers, sessions)
     names = column_names(x) or []
-    ids = (
-        {*_holders(x, names, labels, "labels"), *_holders(x, names, speakers, "speakers")} if names else set()
-    )
+    given = {"labels": labels, "speakers": speakers, "sessions": sessions} if names else {}
+    ids = {name for what, column in given.items() for name in _holders(x, names, column, what)}
     matrix, features = as_matrix({str(name): x[name] for name in names if name not in ids} if ids else x)
-    tokens = as_tokens(matrix, labels, speakers, None, None, ())
+    tokens = as_tokens(matrix, labels, speakers, None, sessions, None, ())
     if not (ids and features):
         return Corpus(tokens, features, ())
     check(tokens)

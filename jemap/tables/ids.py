@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from jemap.errors import JemapError
 from jemap.tables import arrow
-from jemap.tables.names import Names
 
 Where = Callable[[int], str]  # names a row, for a message
+Knows = Callable[[pa.Array], np.ndarray]  # whether each id has been met before
 
 _ADVICE = (
     "Keep ids as text or integers from the start, as with dtype=str in pandas, or Text cells in a spreadsheet"
@@ -38,6 +38,9 @@ def canonical(values: pa.Array, where: Where) -> pa.Array:
         encoded = (values.storage if kind == pa.uuid() else values).dictionary_encode()
         spelled = [str(uuid.UUID(bytes=one)) for one in encoded.dictionary.to_pylist()]
         return arrow.from_list(spelled).take(encoded.indices)
+    if types.is_timestamp(kind):  # which may name a session, and must not depend on its unit
+        spelled_out = values.cast(pa.timestamp("us", kind.tz), safe=False).cast(pa.string())
+        return pc.replace_substring_regex(spelled_out, r" 00:00:00\.0{6}$|\.0{6}", "")
     try:
         return (values.cast(pa.decimal256(76, 0)) if types.is_decimal(kind) else values).cast(pa.string())
     except pa.ArrowException as error:
@@ -46,7 +49,7 @@ def canonical(values: pa.Array, where: Where) -> pa.Array:
         ) from error
 
 
-def from_text(texts: pa.Array, known: Names | None, where: Where) -> pa.Array:
+def from_text(texts: pa.Array, known: Knows | None, where: Where) -> pa.Array:
     """Ids from a text file, where a program that held them as floats wrote `7.0` or `1.23457E+15`.
 
     One that is `known` just as it is written stays so.
@@ -54,7 +57,7 @@ def from_text(texts: pa.Array, known: Names | None, where: Where) -> pa.Array:
     data = arrow.to_bytes(texts)[0].tobytes()
     if b"+" not in data and not (b"." in data and pc.any(pc.ends_with(texts, ".0")).as_py()):
         return texts
-    new = np.ones(len(texts), bool) if known is None else known.find(texts) < 0
+    new = np.ones(len(texts), bool) if known is None else ~known(texts)
     for row in np.flatnonzero(new & arrow.to_numpy(pc.match_substring_regex(texts, _ROUNDED_TEXT)))[:1]:
         raise JemapError(f"{where(row)}: the id {texts[row].as_py()} may have lost digits. {_ADVICE}")
     floats = arrow.from_numpy(new & arrow.to_numpy(pc.match_substring_regex(texts, _FLOAT_TEXT)))

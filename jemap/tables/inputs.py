@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import date
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
@@ -22,22 +23,26 @@ Features = tuple[str, ...] | None
 _ARROW_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
 
 
-def as_tokens(x: Any, labels: Any, speakers: Any, weights: Any, features: Features, classes: Any) -> Tokens:
-    """One label, speaker or weight stands for all the tokens."""
-    refuse_column_names(x, labels, speakers)
+def as_tokens(
+    x: Any, labels: Any, speakers: Any, weights: Any, sessions: Any, features: Features, classes: Any
+) -> Tokens:
+    """One label, speaker, weight or session stands for all the tokens."""
+    refuse_column_names(x, labels, speakers, sessions)
     matrix, _ = as_matrix(x, features)
     size = len(matrix)
     if weights is not None:
         weights = as_floats("weights", weights)
         weights = np.full(size, weights) if weights.ndim == 0 else weights
-    return Tokens(matrix, _as_labels(labels, size, classes), as_ids(speakers, "speakers", size), weights)
+    sessions = None if sessions is None else as_ids(sessions, "sessions", size)
+    labels, speakers = _as_labels(labels, size, classes), as_ids(speakers, "speakers", size)
+    return Tokens(matrix, labels, speakers, weights, sessions)
 
 
 def check(tokens: Tokens) -> None:
     """Everything about a batch that does not depend on a model."""
     labels = tokens.labels.probabilities if isinstance(tokens.labels, Soft) else tokens.labels
     size = len(tokens.x)
-    for what, column in {"labels": labels, "speakers": tokens.speakers, "weights": tokens.weights}.items():
+    for what, column in zip(Tokens._fields[1:], (labels, *tokens[2:]), strict=True):
         if (
             column is not None
             and (given := len(column) if isinstance(column, Ids) else column.shape[0]) != size
@@ -76,9 +81,9 @@ def hard_labels(tokens: Tokens) -> Ids:
     return tokens.labels
 
 
-def refuse_column_names(x: Any, labels: Any, speakers: Any) -> None:
+def refuse_column_names(x: Any, *ids: Any) -> None:
     """The name of a column would pass for one id, and quietly give every token the prior."""
-    for value in (labels, speakers):
+    for value in ids:
         if isinstance(value, str) and value in (column_names(x) or ()):
             raise JemapError(f"{value!r} names a column: pass the column itself, as in frame[{value!r}]")
 
@@ -136,7 +141,7 @@ def _is_sparse(matrix: Any) -> bool:
 
 def private(tokens: Tokens) -> Tokens:
     """A stream's batch, as a copy if its maker could fill the same arrays again while they are still in use."""
-    x, _, _, weights = tokens
+    x, weights = tokens.x, tokens.weights
     weights = None if weights is None else weights.copy()
     return tokens._replace(x=x.copy() if x.flags.writeable else x, weights=weights)
 
@@ -148,7 +153,7 @@ def name_of(series: Any) -> str | None:
 
 def as_ids(values: Any, what: str, size: int = 1) -> Ids:
     """Labels or speaker ids, null where missing. A single one is repeated `size` times."""
-    if values is None or isinstance(values, str | bytes | int | float | np.generic | UUID | Decimal):
+    if values is None or isinstance(values, str | bytes | int | float | np.generic | UUID | Decimal | date):
         codes = arrow.from_numpy(np.zeros(size, np.int8))
         return pa.DictionaryArray.from_arrays(codes, as_ids([values], what))
     try:
@@ -156,6 +161,13 @@ def as_ids(values: Any, what: str, size: int = 1) -> Ids:
     except (*_ARROW_ERRORS, TypeError) as error:
         raise JemapError(f"{what} must be all strings or all integers, in one column: {error}") from error
     return ids.canonical(column, f"{what}, row {{}}".format)
+
+
+def as_texts(speakers: Any) -> list[str]:
+    """The distinct ids, in the form in which they are matched."""
+    if isinstance(speakers, str) and speakers.isascii():
+        return [speakers]
+    return pc.unique(as_ids(speakers, "speakers").cast(pa.large_string())).drop_null().to_pylist()
 
 
 def _as_labels(labels: Any, size: int, classes: Any) -> Ids | Soft | None:

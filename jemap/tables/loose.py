@@ -1,47 +1,98 @@
-"""Loose tokens: the few that cannot yet be trusted to a cell, kept as they came."""
+"""Loose tokens: the few that cannot yet be trusted to a cell, kept as they came; and the cells of named sessions."""
 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from jemap.groups import Groups, Rows, offsets_of
-from jemap.tables.keys import with_room
+from jemap.core.stats import add_by
+from jemap.groups import Groups, Rows, offsets_of, order_by
+from jemap.tables.keys import hashed, with_room
+from jemap.tables.names import Ids, Names
 
-MOST_LOOSE = 512  # of a speaker's suspect tokens, and as many again of those with no label
+MOST_LOOSE = 512  # of a session's suspect tokens, and as many again of those with no label
+MOST_SESSIONS = 8  # of a speaker, beside the unnamed one
+
+# The kinds of row: one token; the average of some past the limit; that of a named session's trusted ones.
+TOKEN, POOL, TRUSTED = 0, 1, 2
+# A session's key is a hash of its id, which a float holds exactly, or else one of these.
+UNNAMED, FOLDED = 0.0, -1.0
+
+
+def session_keys(sessions: Ids | None, size: int) -> Float[np.ndarray, " N"]:
+    if sessions is None:
+        return np.full(size, UNNAMED)
+    codes = (names := Names()).add(sessions)
+    return np.append(hashed(names.keys) >> np.uint64(12), UNNAMED)[codes]
 
 
 class Loose(NamedTuple):
-    """Suspect tokens, and unlabelled ones, whose label is -1.
-
-    A `pooled` row is the average of a class's tokens past the limit: the least suspect, or the oldest unlabelled.
-    """
+    """Rows of several speakers, each one's in order of arrival. The label of an unlabelled token is -1."""
 
     owners: Int[np.ndarray, " L"]
     labels: Int[np.ndarray, " L"]
-    pooled: Bool[np.ndarray, " L"]
+    kinds: Int[np.ndarray, " L"]
+    sessions: Float[np.ndarray, " L"]
     weights: Float[np.ndarray, " L"]
     x: Float[np.ndarray, "L D"]
 
     @classmethod
-    def unpacked(cls, owners: Int[np.ndarray, " L"], rows: Float[np.ndarray, "L 3+D"]) -> "Loose":
-        return cls(owners, rows[:, 0].astype(np.intp), rows[:, 1] != 0, rows[:, 2], rows[:, 3:])
+    def unpacked(cls, owners: Int[np.ndarray, " L"], rows: Float[np.ndarray, "L 4+D"]) -> "Loose":
+        labels, kinds = rows[:, :2].T.astype(np.intp, order="C")
+        return cls(owners, labels, kinds, rows[:, 2], rows[:, 3], rows[:, 4:])
 
     @classmethod
     def joined(cls, *parts: "Loose") -> "Loose":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     @property
-    def packed(self) -> Float[np.ndarray, "L 3+D"]:
+    def packed(self) -> Float[np.ndarray, "L 4+D"]:
         return np.column_stack(self[1:]).astype(np.float64, copy=False)
 
     @property
     def sizes(self) -> Float[np.ndarray, " L"]:
         """How many tokens each row is the average of."""
-        return np.where(self.pooled, np.maximum(self.weights, 1), 1)
+        return np.where(self.kinds == TOKEN, 1, np.maximum(self.weights, 1))
 
     def take(self, which: np.ndarray) -> "Loose":
         return Loose(*(column[which] for column in self))
+
+    def averaged(self, classes: int, kind: int) -> "Loose":
+        """One row for each owner and class. All of an owner's rows are of one session."""
+        _, first, places, _ = np.unique_all(self.owners * classes + self.labels)
+        sums = add_by(np.zeros((len(first), self.x.shape[1])), places, self.x, self.weights)
+        weights = np.bincount(places, self.weights, len(first))
+        kinds = np.full(len(first), kind)
+        return self.take(first)._replace(kinds=kinds, weights=weights, x=sums / weights[:, None])
+
+
+class Sittings(NamedTuple):
+    """A *sitting* is one speaker's one session. Those with no name come first, and then the others, the latest last."""
+
+    owners: Int[np.ndarray, " S"]
+    sessions: Float[np.ndarray, " S"]
+
+    @classmethod
+    def of(cls, speakers: int, loose: Loose) -> tuple["Sittings", Loose]:
+        """Also the rows, with their sittings for owners."""
+        unnamed = cls(np.arange(speakers), np.full(speakers, UNNAMED))
+        if not len(named := np.flatnonzero(loose.sessions)[::-1]):
+            return unnamed, loose
+        codes = np.unique_inverse(loose.sessions[named]).inverse_indices
+        _, latest, places, _ = np.unique_all(loose.owners[named] * len(named) + codes)
+        order, owners = np.argsort(-latest), loose.owners.copy()
+        owners[named], rows = speakers + np.argsort(order)[places], named[latest[order]]
+        found = map(np.append, unnamed, (loose.owners[rows], loose.sessions[rows]))
+        return cls(*found), loose._replace(owners=owners)
+
+    def rows(self, speakers: Rows) -> Rows:
+        """Whose cells belong to each. They hold only the unnamed session."""
+        return np.where(self.sessions == UNNAMED, speakers[self.owners], -1)
+
+    def restored(self, loose: Loose) -> Loose:
+        """The rows with speakers for owners again, in the order of the sittings."""
+        loose = loose.take(order_by(loose.owners))
+        return loose._replace(owners=self.owners[loose.owners], sessions=self.sessions[loose.owners])
 
 
 class Ragged:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Int, UInt32
+from jaxtyping import Bool, Int, UInt32
 
 from jemap.errors import JemapError
 from jemap.tables import arrow
@@ -35,6 +35,9 @@ class Names:
     def find(self, values: Ids) -> Int[np.ndarray, " N"]:
         """Each id's number; -1 if it is unknown or null."""
         return self._number(values, grow=False)
+
+    def has(self, values: Ids) -> Bool[np.ndarray, " N"]:
+        return self.find(values) >= 0
 
     def add(self, values: Ids) -> Int[np.ndarray, " N"]:
         """Each id's number, numbering the new ones; -1 if it is null."""

@@ -22,13 +22,14 @@ class Tokens(NamedTuple):
     """Tokens in the units that came in, with the features in the model's order.
 
     Labels and speakers are Arrow arrays (chunked or not) of strings or integers, or dictionaries
-    of them. A null label marks an unlabelled token; `labels=None` marks them all.
+    of them. A null label marks an unlabelled token; `labels=None` marks them all. So it is with sessions.
     """
 
     x: Float[np.ndarray, "N D"]
     labels: pa.Array | pa.ChunkedArray | Soft | None
     speakers: pa.Array | pa.ChunkedArray
     weights: Float[np.ndarray, " N"] | None = None
+    sessions: pa.Array | pa.ChunkedArray | None = None
 
 
 class Columns(NamedTuple):
@@ -37,3 +38,4 @@ class Columns(NamedTuple):
     features: tuple[str, ...] | None = None  # None where the features came without names
     speaker: tuple[str, ...] = ()  # several columns may make up one id
     label: str | None = None
+    session: str | None = None
