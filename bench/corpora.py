@@ -26,4 +26,5 @@ def load(name: str) -> Sample:
     x = table.select(
         [name for name in table.column_names if name not in ("speaker", "label", "session", "trial")]
     )
-    return as_sample(x, table["label"], table["speaker"], "log" if name in FORMANT_TABLES else None)
+    sessions = table["session"] if "session" in table.column_names else None
+    return as_sample(x, table["label"], table["speaker"], "log" if name in FORMANT_TABLES else None, sessions)

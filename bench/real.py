@@ -1,14 +1,16 @@
-"""Tokens as they really come: python -m bench.real [bad] [skewed] [unknown] [mistracked] [CORPUS...]
+"""Tokens as they really come: python -m bench.real [bad] [skewed] [unknown] [mistracked] [later] [CORPUS...]
 
 bad: wrong labels and wild tokens among those that enrol.
 skewed: unlabelled tokens of only some classes.
 unknown: how often ordinary tokens are surprising, and how often noise and a class left out of the fit are declined.
 mistracked: ONZE's means and intervals, with formants mistracked in the fit and in enrolment.
+later: wrist gestures in a second recording session, with five tokens a class from the first.
 
 Speakers are held out in three folds.
 """
 
 import sys
+from collections import defaultdict
 from functools import cache
 
 import numpy as np
@@ -16,6 +18,7 @@ import numpy as np
 import jemap
 from bench import report
 from bench.corpora import load
+from bench.rivals import figures
 from jemap.evaluation import protocol
 from jemap.evaluation.metrics import standard_error
 
@@ -141,9 +144,39 @@ def mistracked(_):
         report.row(size, *errors, *coverages)
 
 
+def later(_):
+    x, labels, owners, _, sessions = corpus("myo_wrist")
+    turn = protocol.repetitions(labels, owners * (sessions.max() + 1) + sessions)
+    old, new, found = (sessions == 0) & (turn < 5), sessions == 1, defaultdict(list)
+    fresh = {
+        "Nothing": (turn < 0, True),
+        "One token a class": (new & (turn == 0), True),
+        "All, without labels": (new, False),
+    }
+    for held in protocol.held_out(owners, FOLDS):
+        for told in (sessions, 0 * sessions):
+            model = jemap.fit(x[~held], labels[~held], owners[~held], sessions=told[~held])
+            for title, (rows, labelled) in fresh.items():
+                profiles, test = jemap.Profiles(model), held & new & (turn > 0)
+                for some, known in (held & old, True), (held & rows, labelled):
+                    profiles.update(
+                        x[some], labels[some] if known else None, owners[some], sessions=told[some]
+                    )
+                probabilities = profiles.predict_proba(x[test], owners[test], sessions=told[test])
+                found[title, told is sessions].append((labels[test], probabilities))
+    report.header("From the second session", "Error", "Log loss", "Pooled: error", "Log loss")
+    for title in fresh:
+        apart, pooled = (
+            figures(*map(np.concatenate, zip(*found[title, told], strict=True))) for told in (True, False)
+        )
+        report.row(
+            title, *(text for error, loss, _ in (apart, pooled) for text in (f"{error:.1f}", f"{loss:.2f}"))
+        )
+
+
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (bad, skewed, unknown, mistracked)}
+    sections = {section.__name__: section for section in (bad, skewed, unknown, mistracked, later)}
     chosen = [word for word in sys.argv[1:] if word not in sections] or CORPORA
-    print("All figures are percentages.")
+    print("All figures but log losses are percentages.")
     for word in [word for word in sys.argv[1:] if word in sections] or sections:
         sections[word](chosen)

@@ -1,7 +1,8 @@
 """jemap beside scikit-learn's classifiers, on held-out users: python -m bench.rivals [--alone] [CORPUS...]
 
 Users are held out in three folds, and every method is fitted on the same 6,000 tokens at most. A user enrols from the
-start of their first recording session, and is tested on the rest of it. Each classifier is run as it is; with the
+start of their first recording session, and is tested on the rest of it, or on their later ones.
+Each classifier is run as it is; with the
 user's mean offset taken out; and, if it is linear and there are labels, refitted with the user's tokens weighted up.
 In each cell, and for each measure, jemap is set against the best of these, chosen on the test tokens.
 --alone leaves the classifiers out.
@@ -36,16 +37,9 @@ CLASSIFIERS = [
 REPLAYED = 20  # training tokens a class, beside which a user's own are refitted
 
 
-def first_sessions(name):
-    table = corpora.read(report.corpus(name)).to_pandas()
-    if "session" not in table:
-        return np.ones(len(table), bool)
-    return (table.session == table.groupby("speaker").session.transform("min")).to_numpy()
-
-
-def conditions(name, labels, owners):
+def conditions(name, labels, owners, sessions):
     """By name: which tokens enrol, whether with labels, and which are tested."""
-    first, classes = first_sessions(name), labels.max() + 1
+    first, classes = sessions == 0, labels.max() + 1
     turn = protocol.repetitions(labels, 2 * owners + first)
     sizes = np.bincount(cells := (2 * owners + first) * classes + labels)[cells]
     start = first & (turn < np.clip(sizes - 1, 1, ENROLLED[name]))
@@ -61,17 +55,25 @@ def conditions(name, labels, owners):
         "No labels": (first, False, rest),
         "No labels, half of the classes": (first & said, False, rest),
     }
+    found |= {} if first.all() else {"Later sessions": (start, True, ~first)}
     return {title: found[title] for title in found if ENROLLED[name] > 1 or title != "Several a class"}
 
 
-def by_jemap(x, labels, owners, training, trials):
-    model = jemap.fit(x[training], labels[training], owners[training])
+def by_jemap(x, labels, owners, training, trials, sessions):
+    model = jemap.fit(x[training], labels[training], owners[training], sessions=sessions[training])
     for title, (enrol, labelled, test) in trials.items():
-        profiles = model.adapt(x[enrol], labels[enrol] if labelled else None, owners[enrol])
-        yield "jemap", title, labels[test], profiles.predict_proba(x[test], owners[test])
+        profiles = model.adapt(
+            x[enrol], labels[enrol] if labelled else None, owners[enrol], sessions=sessions[enrol]
+        )
+        yield (
+            "jemap",
+            title,
+            labels[test],
+            profiles.predict_proba(x[test], owners[test], sessions=sessions[test]),
+        )
 
 
-def by_classifiers(x, labels, owners, training, trials):
+def by_classifiers(x, labels, owners, training, trials, _):
     means = np.array([x[training & (labels == label)].mean(0) for label in range(labels.max() + 1)])
 
     def shifted(rows, labelled):
@@ -114,8 +116,9 @@ def figures(labels, probabilities):
 
 
 def measure(name, methods):
-    (x, labels, owners, _), outcomes = corpora.load(name), defaultdict(lambda: defaultdict(list))
-    every = conditions(name, labels, owners)
+    (x, labels, owners, _, sessions), outcomes = corpora.load(name), defaultdict(lambda: defaultdict(list))
+    sessions = 0 * owners if sessions is None else sessions
+    every = conditions(name, labels, owners, sessions)
     for held in protocol.held_out(owners, FOLDS):
         training = np.isin(
             np.arange(len(x)), np.random.default_rng(0).permutation(np.flatnonzero(~held))[:TRAINING_TOKENS]
@@ -125,7 +128,7 @@ def measure(name, methods):
             title: (enrol & held, labelled, test & held) for title, (enrol, labelled, test) in every.items()
         }
         for run in methods:
-            for method, title, *outcome in run(scaled, labels, owners, training, trials):
+            for method, title, *outcome in run(scaled, labels, owners, training, trials, sessions):
                 outcomes[title][method].append(outcome)
     return {
         title: {

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -127,4 +128,5 @@ if __name__ == "__main__":
     parser.add_argument("--users", nargs="+", type=int, default=[1000, 100_000, 1_000_000])
     parser.add_argument("--shape", nargs=2, type=int, default=[11, 10])
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "os.fork")
     main(options.checkout, options.users, tuple(options.shape))

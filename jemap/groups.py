@@ -20,8 +20,10 @@ class Groups(NamedTuple):
     def of(cls, owners: Int[np.ndarray, " N"]) -> "Groups":
         order = order_by(owners)
         ordered = owners.take(order)
-        starts = np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1))
-        return cls(ordered[starts], starts, np.diff(starts, append=len(owners)), order)
+        changes = np.ones(len(owners) + 1, bool)
+        np.not_equal(ordered[1:], ordered[:-1], out=changes[1:-1])
+        (edges,) = changes.nonzero()
+        return cls(ordered[edges[:-1]], edges[:-1], edges[1:] - edges[:-1], order)
 
     def only(self, which: Int[np.ndarray, " Q"] | slice) -> "Groups":
         return Groups(self.ids[which], self.starts[which], self.sizes[which], self.order)
@@ -58,7 +60,9 @@ def order_by(owners: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
 
 
 def offsets_of(lengths: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N+1"]:
-    return np.cumulative_sum(lengths, dtype=np.int64, include_initial=True)
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
 
 
 def cuts(sizes: Int[np.ndarray, " P"], max_size: int, max_length: int) -> list[int]:

@@ -91,6 +91,38 @@ def _watch_forks() -> None:
         os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
 
 
+class _SerialBlas:
+    def __init__(self) -> None:
+        import scipy.linalg  # noqa: F401  (its LAPACK, which is JAX's too, must be loaded before it can be limited)
+        from threadpoolctl import ThreadpoolController
+
+        self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        self.lock, self.jobs = shared_lock(rank=10), 0
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if self.jobs == 0:
+                self.before = [(library, library.get_num_threads()) for library in self.libraries]
+                for library in self.libraries:
+                    library.set_num_threads(1)
+            self.jobs += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.jobs -= 1
+            for library, threads in self.before if self.jobs == 0 else ():
+                library.set_num_threads(threads)
+
+
+def serial_blas() -> _SerialBlas:
+    """Holds BLAS to one thread while any job runs: its idle threads spin on cores that XLA, or other workers, need."""
+    with _REGISTERING:
+        return _the_serial_blas()
+
+
+_the_serial_blas = cache(_SerialBlas)
+
+
 def is_forked() -> bool:
     """Whether this process was forked from one that had run JAX, and so would wait for ever on its threads."""
     return _DEVICE_OWNER not in ([], [os.getpid()])

@@ -36,6 +36,8 @@ def by_session(loose: Loose, classes: int) -> Loose:
 
 
 def _folded(speakers: int, loose: Loose) -> Loose:
+    if np.count_nonzero(np.diff(loose.sessions)) < MOST_SESSIONS:
+        return loose
     sittings, apart = Sittings.of(speakers, loose)
     named = sittings.sessions > 0
     old = named & (_places(sittings.owners, -np.arange(len(named)) * named) >= MOST_SESSIONS)

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jemap.core.posterior import Posterior
-from jemap.core.sessions import Others
+from jemap.core.scoring import Table
+from jemap.core.sessions import Others, shift_variance, typical_variance
 from jemap.core.stats import Stats, add_by
 from jemap.core.token_model import GAUSSIAN
 from jemap.core.trust import Suspects
@@ -21,6 +22,8 @@ from jemap.tables.loose import POOL, TOKEN, TRUSTED, UNNAMED, Loose, Ragged, Sit
 
 NUMBERS_AT_ONCE = 1 << 23
 NEGLIGIBLE = 1e-9  # a class with less of a speaker's unlabelled tokens than this does not count as heard
+
+Variance = Callable[[Table], float]
 
 
 class Weighed(NamedTuple):
@@ -57,12 +60,18 @@ class Evidence:
         cells.evidence._weigh(rows)
         return cells.evidence
 
-    def known(self, groups: Groups, rows: Rows, sessions: Float[np.ndarray, " S"]) -> Known:
+    def known(
+        self,
+        groups: Groups,
+        rows: Rows,
+        sessions: Float[np.ndarray, " S"],
+        variance: Variance = typical_variance,
+    ) -> Known:
         """For sittings that are numbered in `groups`, and have these speakers and sessions."""
         return Known(
             groups,
-            lambda ids: self._counts_in(rows[ids], sessions[ids]),
-            lambda ids: self.in_session(rows[ids], sessions[ids]),
+            lambda ids: self._counts_in(rows[ids], sessions[ids], variance),
+            lambda ids: self.in_session(rows[ids], sessions[ids], variance),
             lambda ids: self.guessed(rows[ids], sessions[ids]),
             lambda ids: self.cells.own_class_probs(rows[ids], self.model.class_probs),
         )
@@ -81,13 +90,16 @@ class Evidence:
         others = self._others(rows, found, self._stats(rows, found))
         return others.new_session(model.prior, anywhere.solve(model.classifier, others.stats, variances))
 
-    def in_session(self, rows: Rows, sessions: Float[np.ndarray, " P"]) -> Stats:
+    def in_session(
+        self, rows: Rows, sessions: Float[np.ndarray, " P"], variance: Variance = typical_variance
+    ) -> Stats:
         """Counts and sums whose solution is the means of these sessions."""
         own, others, carried = self._apart(rows, sessions, self._stats)
         if others is not None:
             own.counts[carried], own.sums[carried] = others.joined(
                 self.model.prior,
                 self.model.table,
+                variance(self.model.table),
                 own.take(carried),
                 lambda stats: anywhere.solve(self.model.classifier, stats, False).means,
             )
@@ -102,10 +114,12 @@ class Evidence:
     def forget(self, rows: Rows) -> None:
         self._weighed.clear(rows)
 
-    def _counts_in(self, rows: Rows, sessions: Float[np.ndarray, " P"]) -> Float[np.ndarray, "P C"]:
+    def _counts_in(
+        self, rows: Rows, sessions: Float[np.ndarray, " P"], variance: Variance
+    ) -> Float[np.ndarray, "P C"]:
         (counts, _), others, carried = self._apart(rows, sessions, self._bare_stats)
         if others is not None:
-            counts[carried] += others.worth(self.model.table)
+            counts[carried] += others.worth(variance(self.model.table))
         return counts
 
     def _apart(
@@ -169,7 +183,7 @@ class Evidence:
 
     def _guess(self, speakers: Rows, sessions: Float[np.ndarray, " S"], tokens: Loose) -> None:
         """Each sitting is judged in the light of the speaker's labelled tokens."""
-        known = self.known(Groups.of(tokens.owners), speakers, sessions)
+        known = self.known(Groups.of(tokens.owners), speakers, sessions, shift_variance)
         unlabelled = Unlabelled(self.model.project(tokens.x), tokens.weights, tokens.sizes, tokens.x[:, :0])
         (counts, sums, _), worth = anywhere.guess_labels(self.model.guesser, known, unlabelled)
         which, labels = heard = np.nonzero(counts > NEGLIGIBLE * counts.sum(1, keepdims=True))

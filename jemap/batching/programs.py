@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,13 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.linalg  # noqa: F401  (JAX's LAPACK is SciPy's, and must be loaded before its threads can be limited)
-from threadpoolctl import ThreadpoolController
 
 from jemap.batching.place import Cpu, Place
 from jemap.core.namespace import full_precision
 from jemap.errors import JemapError
-from jemap.threads import claim_device, cores
+from jemap.threads import claim_device, cores, serial_blas
 
 NO_MESH = jax.sharding.Mesh(np.empty((), object), ())  # in place of any that the caller has set
 
@@ -46,28 +43,6 @@ def _one_off(function: Callable, on_cpu: bool, small: bool) -> Callable:
     return program(function, **options)
 
 
-class _SerialBlas:
-    """Holds BLAS to one thread while any job runs: its idle threads spin on the cores that XLA needs."""
-
-    def __init__(self) -> None:
-        self.controller, self.lock, self.jobs = cache(ThreadpoolController), threading.Lock(), 0
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if self.jobs == 0:
-                self.limit = self.controller().limit(limits=1, user_api="blas")
-            self.jobs += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.jobs -= 1
-            if self.jobs == 0:
-                self.limit.restore_original_limits()
-
-
-_SERIAL_BLAS = _SerialBlas()
-
-
 @contextmanager
 def settings(dtype: Any) -> Iterator[None]:
     """JAX's settings belong to a thread, so each thread of a job takes these up."""
@@ -87,7 +62,7 @@ def computing(dtype: Any = np.float64) -> Iterator[None]:
     """Surrounds work on concrete arrays. Nothing that it sets outlives it."""
     claim_device()
     try:
-        with _SERIAL_BLAS, settings(dtype):
+        with serial_blas(), settings(dtype):
             yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         cause = str(error).splitlines()[0] if str(error) else "on the host"

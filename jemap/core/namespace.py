@@ -14,7 +14,11 @@ Result = TypeVar("Result")
 
 
 def is_jax(value: Any) -> bool:
-    return "jax" in sys.modules and isinstance(value, getattr(sys.modules["jax"], "Array", ()))
+    return (
+        type(value) is not np.ndarray
+        and "jax" in sys.modules
+        and isinstance(value, getattr(sys.modules["jax"], "Array", ()))
+    )
 
 
 def is_traced(*values: Any) -> bool:

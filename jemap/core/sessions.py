@@ -46,14 +46,14 @@ class Others(NamedTuple):
             return Posterior(means, None)
         return Posterior(means, (1 - explained) * prior.blocks + explained * found.variances)
 
-    def worth(self, table: Table) -> Float[np.ndarray, "P C"]:
-        """The tokens of this session that would leave a class's mean about as uncertain as they do."""
+    def worth(self, variance: float) -> Float[np.ndarray, "P C"]:
+        """The tokens of this session that would narrow a direction of this variance, over S_k, as much as they do."""
         counts, explained = self.stats.counts, self.explained[:, None]
-        return explained * counts / (1 + (1 - explained) * table.variances[0].mean() * counts)
+        return explained * counts / (1 + (1 - explained) * variance * counts)
 
-    def joined(self, prior: Prior, table: Table, own: Stats, solve: Solve) -> Stats:
-        """With this session's `own` tokens."""
-        pooled, worth = solve(self.stats), self.worth(table)
+    def joined(self, prior: Prior, table: Table, variance: float, own: Stats, solve: Solve) -> Stats:
+        """With this session's `own` tokens. The `variance` sets the counts, and not the means."""
+        pooled, worth = solve(self.stats), self.worth(variance)
         means = self._moved(prior, pooled)
         residual = self.slope[:, None, None] * _residual(self.stats, pooled)
         if own.counts.any():
@@ -66,6 +66,16 @@ class Others(NamedTuple):
 
     def _moved(self, prior: Prior, pooled: Float[np.ndarray, "P C D"]) -> Float[np.ndarray, "P C D"]:
         return prior.mean + self.slope[:, None, None] * (pooled - prior.mean)
+
+
+def typical_variance(table: Table) -> float:
+    """For counts that are to give R_k."""
+    return float(table.variances[0].mean())
+
+
+def shift_variance(table: Table) -> float:
+    """For counts that unlabelled tokens will join, which must stay free to move all the classes together."""
+    return float(table.variances[0].max(1).sum())
 
 
 def regression(prior: Prior, first: Stats, second: Stats, solve: Solve) -> tuple[float, float]:

@@ -9,6 +9,8 @@ from jemap.core.namespace import Array, namespace
 from jemap.core.prior import Whitened
 from jemap.groups import Groups
 
+_WORTH_A_MATRIX = 1 << 12  # numbers, which take as long to add one by one as a sparse matrix takes to make
+
 
 class Stats(NamedTuple):
     """The number and the sum of a speaker's tokens in each class. Those of two lots of tokens add."""
@@ -45,9 +47,13 @@ def add_by(
     """
     if namespace(totals) is not np:
         return totals.at[groups].add(values if weights is None else weights[:, None] * values)
+    weights = np.ones(len(groups)) if weights is None else weights
+    if len(groups) * values.shape[1] < _WORTH_A_MATRIX:
+        each = values if starts is None else values.repeat(starts[1:] - starts[:-1], axis=0)
+        np.add.at(totals, groups, weights[:, None] * each)
+        return totals
     from scipy.sparse import csc_array
 
-    weights = np.ones(len(groups)) if weights is None else weights
     starts = np.arange(len(values) + 1) if starts is None else starts
     if len(totals) <= 2 * len(groups):
         totals += csc_array((weights, groups, starts), (len(totals), len(values))) @ values

@@ -12,7 +12,7 @@ from jemap.core.scoring import Classifier, require_scored
 from jemap.core.stats import Stats
 from jemap.groups import Rows
 from jemap.jobs import Guessed, Known, Unlabelled, host
-from jemap.threads import is_forked
+from jemap.threads import is_forked, serial_blas
 
 ONE_CALL = 1e8  # flops that take about as long as one call of a compiled program
 ONE_COMPILATION = 3e10
@@ -24,7 +24,8 @@ MOST_INFORMATION = (
 
 def solve(classifier: Classifier, stats: Stats, variances: bool, budget: float = ONE_CALL) -> Posterior:
     if _on_host(classifier, len(stats.counts), 0, variances, budget, lambda: stats.counts):
-        return host.solve(classifier.form, stats, variances)
+        with serial_blas():
+            return host.solve(classifier.form, stats, variances)
     from jemap.arrays import adapt
 
     return adapt(classifier.prior, *stats, variances=variances)
@@ -44,7 +45,8 @@ def classify(
     )
     ids, exact = known.speakers.ids, classifier.scorer.rule.exact
     if _on_host(classifier, len(ids), len(x), exact, ONE_CALL, lambda: known.counts(ids)):
-        host.classify(classifier, known, x, labels, costs, judged)
+        with serial_blas():
+            host.classify(classifier, known, x, labels, costs, judged)
     else:
         from jemap.jobs import tokens
 
@@ -78,10 +80,9 @@ def _run(
     found = Guessed(
         *(np.empty((len(ids), shape[0], *rest)) for rest in ((), shape[1:], tokens.values.shape[1:]))
     )
-    if _on_host(
-        classifier, rounds * len(ids), rounds * int(sizes.sum()), False, budget, lambda: known.counts(ids)
-    ):
-        host.guess_labels(classifier, known, tokens, run, found)
+    if _on_host(classifier, len(ids), int(sizes.sum()), False, budget / rounds, lambda: known.counts(ids)):
+        with serial_blas():
+            host.guess_labels(classifier, known, tokens, run, found)
     else:
         from jemap.jobs import tokens as device
 
@@ -104,10 +105,9 @@ def _on_host(
         if form.cov is None
         else size**3 * (3 if variances else 1)
     )
-    if (
-        solves * (each + PER_SOLVE) + tokens * size * (2 * form.mean.shape[1] + 100) > budget
-        and not is_forked()
-    ):
+    solving, scoring = solves * (each + PER_SOLVE), tokens * size * (2 * form.mean.shape[1] + 100)
+    alone = solves == 1 and solving + scoring < ONE_COMPILATION  # a service must never wait for a compiler
+    if solving + scoring > budget and not alone and not is_forked():
         return False
     widths = (
         form.cov.diagonal()

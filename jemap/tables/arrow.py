@@ -1,6 +1,7 @@
 """Between Arrow and NumPy by way of buffers, since pyarrow's own conversions import pandas."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -32,8 +33,9 @@ def from_list(values: Sequence[str] | Sequence[int]) -> pa.Array:
     if values and not isinstance(values[0], str):
         return from_numpy(np.array(values))
     encoded = [str(value).encode() for value in values]
-    lengths = np.array([len(value) for value in encoded], np.int64)
-    return from_bytes(np.frombuffer(b"".join(encoded), np.uint8), lengths).cast(pa.string())
+    offsets = np.array([0, *accumulate(map(len, encoded))], np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(encoded), buffers)
 
 
 def from_bytes(

@@ -150,7 +150,7 @@ class Cells:
     ) -> None:
         """Add tokens to their slots. Given `starts`, token i is shared among slots[starts[i] : starts[i + 1]]."""
         starts = np.arange(len(x) + 1) if starts is None else starts
-        for first in range(0, len(x), step := 1 + _MERGED_BYTES // self.totals.strides[0]):
+        for first in range(0, len(x), step := 1 + _MERGED_BYTES // (8 * (1 + self.width))):
             piece, edges = x[first : first + step], starts[first : first + step + 1]
             counted, shares = np.empty((len(piece), 1 + self.width)), slice(edges[0], edges[-1])
             counted[:, 0], counted[:, 1:] = 1, piece

@@ -16,6 +16,7 @@ from jaxtyping import Float
 from jemap.core.checks import as_floats
 from jemap.errors import JemapError
 from jemap.tables import arrow, ids
+from jemap.tables.keys import FEW
 from jemap.tables.names import Ids
 from jemap.tables.tokens import Soft, Tokens
 
@@ -154,6 +155,8 @@ def name_of(series: Any) -> str | None:
 def as_ids(values: Any, what: str, size: int = 1) -> Ids:
     """Labels or speaker ids, null where missing. A single one is repeated `size` times."""
     if values is None or isinstance(values, str | bytes | int | float | np.generic | UUID | Decimal | date):
+        if type(values) is str and size <= FEW and values.isascii():
+            return arrow.from_list([values] * size)
         codes = arrow.from_numpy(np.zeros(size, np.int8))
         return pa.DictionaryArray.from_arrays(codes, as_ids([values], what))
     try:

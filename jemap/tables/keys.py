@@ -12,6 +12,7 @@ from jaxtyping import Int, UInt64
 
 Keys = UInt64[np.ndarray, "N words"]
 
+FEW = 16  # keys, which Python handles one by one in less time than NumPy takes to start
 _EMPTY = np.iinfo(np.int32).max
 _SLOTS_PER_KEY = 3
 _SPARE_BYTES = 3 << 29
@@ -24,7 +25,7 @@ class KeyIndex:
     def __init__(self) -> None:
         self._size = 0
         self._keys = np.zeros((1, 1), np.uint64)
-        self._slots = np.full(8, _EMPTY, np.int32)
+        self._slots = np.full(4 * FEW, _EMPTY, np.int32)
 
     def __len__(self) -> int:
         return self._size
@@ -38,6 +39,8 @@ class KeyIndex:
 
     def find(self, keys: Keys) -> Int[np.ndarray, " N"]:
         """Each key's number, or -1."""
+        if len(keys) <= FEW:
+            return np.array([self._probe(key)[1] for key in keys.tolist()], np.int64)
         found = np.empty(len(keys), np.int64)
         for start in range(0, len(keys), _PIECE):
             found[start : start + _PIECE] = self._find(keys[start : start + _PIECE])
@@ -45,6 +48,8 @@ class KeyIndex:
 
     def add(self, keys: Keys) -> Int[np.ndarray, " N"]:
         """Each key's number, giving the next free numbers to keys that have none."""
+        if len(keys) <= FEW:
+            return np.array([self._add_one(key) for key in keys.tolist()], np.int64)
         found = np.empty(len(keys), np.int64)
         for start in range(0, len(keys), _PIECE):
             piece = keys[start : start + _PIECE]
@@ -55,6 +60,23 @@ class KeyIndex:
                 numbers[new] = self._insert(_widen(piece.take(new, axis=0), self._keys.shape[1]))
             found[start : start + _PIECE] = numbers
         return found
+
+    def _probe(self, key: list[int]) -> tuple[int, int]:
+        """The key's slot and number, or else the free slot that it would take and -1."""
+        slot, padding = _mixed(0, key[::-1]), [0] * self._keys.shape[1]
+        while (number := self._slots.item(slot := slot % len(self._slots))) != _EMPTY:
+            if self._keys[number].tolist() + [0] * len(key) == key + padding:
+                return slot, number
+            slot += 1
+        return slot, -1
+
+    def _add_one(self, key: list[int]) -> int:
+        if (number := self._probe(key)[1]) < 0:
+            self._reserve(1, len(key))
+            self._keys[number := self._size] = key + [0] * (self._keys.shape[1] - len(key))
+            self._slots[self._probe(key)[0]] = number
+            self._size += 1
+        return number
 
     def _find(self, keys: Keys) -> Int[np.ndarray, " N"]:
         slots = self._first_slots(keys)
@@ -118,13 +140,19 @@ class KeyIndex:
 
 
 def hashed(keys: Keys) -> UInt64[np.ndarray, " N"]:
-    """Mix in the words from last to first; zero stays zero. Stored files depend on these values."""
-    state = np.zeros(len(keys), np.uint64)
-    for word in keys.T[::-1]:
+    """Stored files depend on these values. Zero stays zero."""
+    return _mixed(np.zeros(len(keys), np.uint64), keys.T[::-1])
+
+
+def _mixed(state: Any, words: Any) -> Any:
+    """For arrays, or for Python's integers."""
+    for word in words:
         state ^= word
         for _ in range(2):
-            state *= np.uint64(0x9E3779B97F4A7C15)
-            state ^= state >> np.uint64(32)
+            state *= 0x9E3779B97F4A7C15
+            if isinstance(state, int):
+                state %= 2**64
+            state ^= state >> 32
     return state
 
 

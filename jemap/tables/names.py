@@ -10,11 +10,12 @@ from jaxtyping import Bool, Int, UInt32
 
 from jemap.errors import JemapError
 from jemap.tables import arrow
-from jemap.tables.keys import KeyIndex, Keys, hashed
+from jemap.tables.keys import FEW, KeyIndex, Keys, hashed
 
 MAX_BYTES = 1024
 _KEY_BYTES_AT_ONCE = 1 << 20
 _WORTH_CODING = 1 << 12
+_INVERTED = bytes(range(255, -1, -1))
 _LOW_BYTES = np.array([(1 << 8 * n) - 1 for n in range(9)], np.uint64)
 
 Ids: TypeAlias = pa.Array | pa.ChunkedArray
@@ -76,6 +77,8 @@ class Names:
             numbers = np.full(len(values), -1)
             numbers[arrow.to_numpy(values.is_valid())] = self._number(values.drop_null(), grow)
             return numbers
+        if len(values) <= FEW and _kind(values.type) != pa.bool_():
+            return self._number_few(values.to_pylist(), grow)
         if pa.types.is_dictionary(values.type):
             return self._number_coded(values, grow)
         if pa.types.is_signed_integer(values.type) and len(values) > _WORTH_CODING:
@@ -85,6 +88,13 @@ class Names:
                 codes, entries = map(arrow.from_numpy, (integers - low, low + np.arange(high - low + 1)))
                 return self._number_coded(pa.DictionaryArray.from_arrays(codes, entries, safe=False), grow)
         return self._number_text(_as_text(values), grow)
+
+    def _number_few(self, values: list, grow: bool) -> Int[np.ndarray, " N"]:
+        texts = [str(value).encode() for value in values]
+        words = _words(max(texts, key=len))
+        padded = b"".join(text.translate(_INVERTED).ljust(8 * words, b"\0") for text in texts)
+        keys = np.frombuffer(padded, "<u8").reshape(-1, words)
+        return self._index.add(keys) if grow else self._index.find(keys)
 
     def _number_coded(self, values: pa.DictionaryArray, grow: bool) -> Int[np.ndarray, " N"]:
         if 2 * len(values.dictionary) > len(values):
@@ -97,11 +107,7 @@ class Names:
 
     def _number_text(self, text: pa.Array, grow: bool) -> Int[np.ndarray, " N"]:
         data, offsets = arrow.to_bytes(text)
-        lengths = np.diff(offsets)
-        if (longest := int(lengths.max())) > MAX_BYTES:
-            start = text[int(lengths.argmax())].as_py()[:40]
-            raise JemapError(f"the id or label that starts {start!r} is longer than {MAX_BYTES} bytes")
-        words = max(1, -(-longest // 8))
+        words = _words(text[int(np.diff(offsets).argmax())].as_py().encode())
         numbers = np.empty(len(text), np.int64)
         step = _KEY_BYTES_AT_ONCE // (8 * words)
         for start in range(0, len(text), step):
@@ -126,6 +132,14 @@ def fingerprints(keys: Keys) -> UInt32[np.ndarray, " N"]:
 def holders(keys: Keys, processes: int) -> Int[np.ndarray, " N"]:
     """Which process holds each id. This takes the hash's high bits, since the index relies on its low."""
     return fingerprints(keys).astype(np.int64) * processes >> 32
+
+
+def _words(longest: bytes) -> int:
+    if len(longest) > MAX_BYTES:
+        raise JemapError(
+            f"the id or label that starts {longest.decode()[:40]!r} is longer than {MAX_BYTES} bytes"
+        )
+    return max(1, -(-len(longest) // 8))
 
 
 def _keys(data: np.ndarray, offsets: Int[np.ndarray, " N+1"], words: int) -> Keys:
