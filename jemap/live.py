@@ -53,7 +53,7 @@ class Live:
             raise JemapError(
                 f"a live loop needs one speaker and one session, not {speaker!r} and {session!r}"
             )
-        self._key, self._lock = session_keys(None if session is None else given, 1), threading.RLock()
+        self._key, self._lock = session_keys(given, 1), threading.RLock()
         self._row, self._seen = -1, (None, None, 0)
         with self._current():
             pass
@@ -90,7 +90,7 @@ class Live:
             raise JemapError("a live loop takes one weight a token")
         require_weights(given := as_floats("the weight", weight), "the weight")
         require_summable(given)
-        with self._lock, self.profiles._changing(self._id) as (model, cells):
+        with self.profiles._changing(self._id) as (model, cells), self._lock:
             if model is not self._model:
                 self._catch_up(model, cells)
             index, x = self._index(label), self._rescale(token, to_sum=True)
@@ -146,7 +146,7 @@ class Live:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        with self._lock, self.profiles._reading(self._id) as (model, cells):
+        with self.profiles._reading(self._id) as (model, cells), self._lock:
             if self._seen != self._state(model, cells):
                 self._catch_up(model, cells)
             yield

@@ -6,8 +6,9 @@ import math
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from numbers import Real
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -27,7 +28,7 @@ from jemap.live import Live
 from jemap.population import Population, correspondence, numbered_alike, require_model
 from jemap.tables import arrow
 from jemap.tables.cells import WHOLE, Cells
-from jemap.tables.inputs import as_ids, private
+from jemap.tables.inputs import as_ids, private, reusable
 from jemap.tables.names import Ids, as_numpy
 from jemap.tables.tokens import Soft, Tokens
 
@@ -58,7 +59,7 @@ class Profiles(Generic[ModelType]):
 
     def __contains__(self, speaker: str | int) -> bool:
         with self._reading(speaker) as (_, cells):
-            return bool(cells.find(as_ids(speaker, "speakers"))[0] >= 0)
+            return bool((cells.find(as_ids(speaker, "speakers"))[:1] >= 0).any())
 
     def __repr__(self) -> str:
         return f"Profiles({len(self):,} speakers, {self.model!r})"
@@ -101,9 +102,9 @@ class Profiles(Generic[ModelType]):
 
     def posterior(self, speakers: Any = None, variances: bool = True) -> Posterior:
         """The means and variances of some speakers, or of all."""
-        with self._reading([]) as (model, _):
+        with self._steady():
             ids = self._ids() if speakers is None else arrow.whole(as_ids(speakers, "speakers"))
-            return self._posterior(model, ids, variances)
+            return self._posterior(self.model, ids, variances)
 
     def chunks(self, variances: bool = False) -> Iterator[tuple[pa.Array, Posterior]]:
         """All the speakers' ids and posteriors, as many at a time as fit easily in memory."""
@@ -163,7 +164,7 @@ class Profiles(Generic[ModelType]):
 
         For a token with no label, it is the chance that one of any class lies farther from them all.
         """
-        with self._reading(speakers) as (model, cells):
+        with self._reading(speakers := reusable(speakers)) as (model, cells):
             if isinstance((tokens := model.tokens(x, labels, speakers, sessions=sessions)).labels, Soft):
                 raise JemapError("surprise needs a label for a token, or none, and not probabilities")
             return classification.surprise(model, cells, tokens)
@@ -199,22 +200,22 @@ class Profiles(Generic[ModelType]):
         self, x: Any, labels: Any, speakers: Any, weights: Any = None, *, sessions: Any = None
     ) -> None:
         """Take tokens back, as they were given, with their weights after any decay."""
-        with self._changing(speakers) as (model, cells):
+        with self._changing(speakers := reusable(speakers)) as (model, cells):
             tokens = model.tokens(x, labels, speakers, weights, sessions=sessions)
             removal.remove(model, cells, list(enrolment.shares_of(model, [tokens])))
 
     def decay(self, factor: float, speakers: Any = None) -> None:
         """Multiply the weight of every token so far by `factor`, for some speakers or for all."""
-        if not 0 <= factor <= 1:
-            raise JemapError(f"the decay factor must be between 0 and 1, not {factor}")
+        if not (isinstance(factor, Real) and 0 <= float(factor) <= 1):
+            raise JemapError(f"the decay factor must be between 0 and 1, not {factor!r}")
         if speakers is None:
             return self._decay_all(factor)
-        with self._changing(speakers) as (_, cells):
+        with self._changing(speakers := reusable(speakers)) as (_, cells):
             return cells.scale(factor, np.unique(cells.require(as_ids(speakers, "speakers"))))
 
     def delete(self, speakers: Any) -> None:
         """Forget speakers, so that nothing of them is in the next saved file."""
-        with self._changing(speakers) as (_, cells):
+        with self._changing(speakers := reusable(speakers)) as (_, cells):
             cells.delete(cells.require(as_ids(speakers, "speakers")))
 
     def merge(self, other: Profiles) -> None:
@@ -250,14 +251,16 @@ class Profiles(Generic[ModelType]):
 
         Given `speakers`, they are those speakers' own, in place of the model's. None then gives them the model's again.
         """
-        with self._changing([] if speakers is None else speakers) as (model, cells):
+        with self._changing([] if speakers is None else (speakers := reusable(speakers))) as (model, cells):
             if speakers is None:
                 return self.set_model(model.with_class_probs(class_probs))
             own = None if class_probs is None else class_probabilities(class_probs, model.classes.tolist())
             cells.require_held(ids := as_ids(speakers, "speakers"))
             if ids.null_count:
                 raise JemapError("one of the speakers has no id")
-            return cells.set_class_probs(np.unique(cells.admit(ids)), own)
+            return cells.set_class_probs(
+                np.unique(cells.require(ids) if own is None else cells.admit(ids)), own
+            )
 
     def live(self, speaker: str | int, session: Any = None) -> Live:
         """One speaker, known or new, to score and learn from token by token."""
@@ -271,15 +274,19 @@ class Profiles(Generic[ModelType]):
         with self.cells.lock:
             saving.save(path, self.model, self.cells, self.origins)
 
-    def knows(self, speakers: Ids) -> Bool[np.ndarray, " N"]:
+    def knows(self, speakers: Any) -> Bool[np.ndarray, " N"]:
         """Whether each id has a profile, or has had one in this process."""
-        with self._reading(speakers) as (_, cells):
-            return cells.names.has(speakers)
+        with self._reading(ids := as_ids(speakers, "speakers")) as (_, cells):
+            return cells.names.has(ids)
 
     # Where the profiles live. A store has its own versions of these.
 
     def _in_memory(self) -> Profiles[ModelType]:
         return self
+
+    def _steady(self) -> AbstractContextManager:
+        """Holds off changes, where that is cheap."""
+        return self.cells.lock
 
     def _ids(self) -> pa.Array:
         with self.cells.lock:
@@ -338,7 +345,7 @@ class Profiles(Generic[ModelType]):
         reject: float | None = None,
         probabilities: bool = False,
     ) -> tuple[ModelType, Verdicts]:
-        with self._reading(speakers) as (model, cells):
+        with self._reading(speakers := reusable(speakers)) as (model, cells):
             tokens = model.tokens(x, None, speakers, sessions=sessions)
             costs = costs_of(model.classes.tolist(), costs, reject)
             return model, classification.classify(model, cells, tokens, costs, probabilities)
@@ -368,15 +375,13 @@ class Profiles(Generic[ModelType]):
     def _copy(self, speakers: Ids, model: Population) -> Cells:
         """Their cells, as that model numbers its classes and features."""
         with self._reading(speakers) as (own, cells):
-            rows, copy = np.unique(cells.find(speakers)), Cells(len(model.classes), model.width, cells.part)
-            copy.merge(cells, *correspondence(own, model), only=rows[rows >= 0])
-        return copy
+            return _renumbered(cells, speakers, own, model)
 
     @contextmanager
     def _reading_as(self, model: Population, speakers: Ids) -> Iterator[Cells]:
         """For work in several steps, between which the model may be replaced."""
         with self._reading(speakers) as (now, cells):
-            yield cells if numbered_alike(now, model) else self._copy(speakers, model)
+            yield cells if numbered_alike(now, model) else _renumbered(cells, speakers, now, model)
 
     def _slices(self, size: int, ids: pa.Array | None = None) -> Iterator[pa.Array]:
         ids = self._ids() if ids is None else ids
@@ -416,6 +421,12 @@ class Profiles(Generic[ModelType]):
             for array in latest[1][: 1 + variances]:
                 array.flags.writeable = False  # type: ignore[union-attr]
         return latest[1]
+
+
+def _renumbered(cells: Cells, speakers: Ids, old: Population, new: Population) -> Cells:
+    rows, copy = np.unique(cells.find(speakers)), Cells(len(new.classes), new.width, cells.part)
+    copy.merge(cells, *correspondence(old, new), only=rows[rows >= 0])
+    return copy
 
 
 def _at_once(model: Population, variances: bool) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -25,6 +25,10 @@ from jemap.tables.inputs import as_texts
 from jemap.tables.tokens import Tokens
 
 
+class _UndoError(Exception):
+    pass
+
+
 def open(path: str | os.PathLike[str], model: Model | None = None) -> "Store":
     """The store at `path`. The `model` is needed, and used, only to make one where there is none."""
     return Store(path, model)
@@ -34,6 +38,10 @@ class Store(Profiles[Model]):
     """Any number of threads and processes may share one. A change is on the disk when its call returns."""
 
     def __init__(self, path: str | os.PathLike[str], model: Model | None = None) -> None:
+        if not isinstance(path, str | os.PathLike) or path in ("", ":memory:"):
+            raise JemapError(
+                f"a store needs the name of a file, not {path!r}; jemap.Profiles(model) lives in memory"
+            )
         if os.path.isfile(path) and os.path.getsize(path) and not is_database(path):
             raise JemapError(
                 f"{path} is not a jemap store, or is damaged. `jemap merge FILE.jemap -o NAME.db` makes one"
@@ -75,8 +83,17 @@ class Store(Profiles[Model]):
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """This thread's changes within the block are stored together or not at all. Other writers wait."""
-        with self._database.transaction():
-            yield
+        failure = None
+        with suppress(_UndoError), self._database.transaction():
+            try:
+                yield
+            except (
+                Exception
+            ) as error:  # which may be of the caller's own database, and says nothing of this one
+                failure = error
+                raise _UndoError from None
+        if failure is not None:
+            raise failure
 
     def merge(self, other: Profiles) -> None:
         theirs = self._mergeable(other)
@@ -91,15 +108,18 @@ class Store(Profiles[Model]):
             self._database.replace_model(require_model(model).record, *correspondence(self.model, model))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Copy them to a file, or to another store. This one needs no saving."""
+        """Copy them to a file, or to a new store. This one needs no saving."""
         if not (os.path.exists(path) and os.path.samefile(path, self.path)):
             model, everyone = self.model, self._ids()
             parts = map(partial(self._copy, model=model), self._slices(AT_ONCE, everyone))
-            saving.save_copy(path, model, everyone, self._files(), parts)
+            saving.save_copy(path, self.path, model, everyone, self._files(), parts)
 
     def _in_memory(self) -> Profiles[Model]:
         record, cells = self._database.load()
         return Profiles(self._model_of(record), cells)
+
+    def _steady(self) -> AbstractContextManager:
+        return nullcontext()
 
     def _ids(self) -> pa.Array:
         return self._database.speakers()

@@ -9,6 +9,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -100,6 +101,51 @@ def test_a_transaction_is_all_or_nothing_and_hidden_until_it_ends(store):
             assert not thread.submit(store.__contains__, "ann").result()
         store.delete("nobody")
     assert (store.tokens, store.model.carry_over) == (before, None)
+
+
+def test_the_callers_own_errors_pass_through_a_transaction(store):
+    with pytest.raises(sqlite3.OperationalError), store.transaction():
+        store.update(TOKEN, "e", "ann")
+        with pytest.raises(JemapError, match="through the same object"):
+            jemap.open(store.path).update(TOKEN, "e", "bo")
+        raise sqlite3.OperationalError("no such table: accounts")
+    assert len(store) == len(IDS)
+
+
+def test_speakers_may_come_from_an_iterator(store):
+    before = store.subset("7").tokens
+    store.decay(0.5, iter(["7"]))
+    store.delete(name for name in ["NA"])
+    assert (store.subset("7").tokens, "NA" in store) == (before / 2, False)
+
+
+def test_nothing_waits_for_ever_on_a_fork_a_shared_loop_or_another_programs_reading(store):
+    live, stop = store.live("7"), threading.Event()
+
+    def until_stopped(call):
+        while not stop.is_set():
+            call()
+
+    def in_a_transaction():
+        with store.transaction():
+            live.observe(TOKEN[0], "e")
+
+    calls = [lambda: store.posterior("7"), lambda: live.observe(TOKEN[0], "e"), in_a_transaction]
+    with ThreadPoolExecutor(3) as threads, closing(sqlite3.connect(store.path)) as reader:
+        running = [threads.submit(until_stopped, call) for call in calls]
+        for _ in range(20):
+            (worker := FORK.Process(target=len, args=[store])).start()
+            worker.join()
+        stop.set()
+        assert [one.result() for one in running] == 3 * [None]
+        reader.executescript("BEGIN; SELECT * FROM facts")
+        deleting = threads.submit(store.delete, "7")
+        while "7" in store:
+            time.sleep(0.01)
+        store.update(TOKEN, "e", "ann")
+        assert not deleting.done()
+        reader.rollback()
+        assert deleting.result() is None
 
 
 def add_many(store, times=25):
@@ -244,6 +290,14 @@ def test_copies_go_either_way_and_saving_back_undoes_nothing(store, tmp_path):
     for name in ("copy.jemap", "copy.db"):
         store.save(tmp_path / name)
         assert_same(jemap.load(tmp_path / name), model().adapt(*sample()))
+    with pytest.raises(JemapError, match="has speakers already"):
+        store.save(tmp_path / "copy.db")
+    (second := jemap.open(tmp_path / "copy.db")).save(tmp_path / "backup.jemap")
+    second.delete("NA")
+    second.save(tmp_path / "backup.jemap")
+    assert "NA" not in jemap.load(tmp_path / "backup.jemap")
+    with pytest.raises(JemapError, match="would be erased"):
+        second.save(tmp_path / "copy.jemap")
     one, other = jemap.load(store.path, speakers="7"), jemap.load(store.path)
     pickle.loads(pickle.dumps(store)).update(TOKEN, "e", "ann")
     for loaded in (one, other):

@@ -210,7 +210,7 @@ def test_a_day_is_one_session_in_any_type():
     data, day = draw(11, 0.5, 1, 1, 2)[0], datetime.date(2024, 5, 17)
     stamps = pd.Series(pd.to_datetime([day] * len(data.x)))
     profiles = data._replace(sessions=stamps).into(known(0.5).adapt)
-    for same in (day, "2024-05-17", stamps[0], np.datetime64(day, "ms")):
+    for same in (day, "2024-05-17", stamps[0], np.datetime64(day), np.array([day], "M8[ns]")):
         np.testing.assert_allclose(profiles.live(0, same).means, known(0.5).adapt(*data[:3]).live(0).means)
 
 
@@ -255,6 +255,10 @@ def test_the_commands_and_scikit_learn_agree_with_python(tmp_path):
     rows = table("classify", paths[3], paths[1])
     np.testing.assert_allclose([float(row["probability"]) for row in rows], expected.max(1), atol=1e-4)
     assert "no column 'night'" in refused("classify", paths[3], paths[1], "--session", "night")
+    for day in ("monday", "tuesday"):
+        (tmp_path / day).mkdir()
+        frame(new)[len(day) :].to_csv(tmp_path / day / "tokens.csv", index=False)
+    assert "--session @folder" in refused("classify", paths[3], *tmp_path.glob("*day"), "--session", "@file")
 
     estimator = EMAPClassifier("speaker", session="day").fit(corpus.drop(columns="label"), corpus.label)
     estimator.partial_fit(given := frame(new).drop(columns="label"), new.labels)

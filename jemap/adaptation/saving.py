@@ -7,6 +7,7 @@ again, only the speakers whom they have changed are written into it.
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -122,21 +123,39 @@ def save(path: Name, model: Population, cells: Cells, origins: Origins) -> None:
 
 
 def save_copy(
-    path: Name, model: Population, everyone: Ids, files: np.ndarray, parts: Iterable[Cells]
+    path: Name, source: Name, model: Population, everyone: Ids, files: np.ndarray, parts: Iterable[Cells]
 ) -> None:
-    """Of profiles that come a few at a time."""
-    first = Cells(len(model.classes), model.width)
+    """Of a store, whose profiles come a few at a time. It may replace an earlier copy that has gained no speaker."""
+    first, names = Cells(len(model.classes), model.width), Names(everyone)
     first.files, first.names.type = files, everyone.type
     if is_for_a_store(path):
         with closing(Database(path, model.record)) as database, database.transaction():
+            if len(database):
+                raise _has_others(path)
             for cells in chain([first], parts):
                 _change(database, Origin(None, model, NOBODY), model, cells)
         return
     with locked(path):
         if outputs.require_replaceable(path, outputs.PROFILES):
-            _require_none_lost(Path(path), store.glance(path)[1], Names(everyone), ALONE)
+            stored = store.glance(path)[1]
+            if not (store.load(path, [])[1].files == _copy_mark(source, stored)).all(1).any():  # type: ignore[union-attr]
+                _require_none_lost(Path(path), stored, names, ALONE)
+        first.hold_files(_copy_mark(source, fingerprints(names.keys)))
         with replacing(path) as file:
             store.write(file, model.record, first, more=parts)
+
+
+def _copy_mark(source: Name, speakers: np.ndarray) -> UInt64[np.ndarray, "1 3"]:
+    """A record, as of a file that went in, which names the store and the speakers that it had."""
+    parts = os.fsencode(os.path.realpath(source)), np.sort(speakers).astype("<u4").tobytes(), b"copied"
+    return np.array([[int.from_bytes(sha256(part).digest()[:8], "little") for part in parts]], np.uint64)
+
+
+def _has_others(path: Name) -> JemapError:
+    return JemapError(
+        f"the store {path} has speakers already. To add to them, name it as an input too, or merge into it; "
+        "to start afresh, delete it or use another name"
+    )
 
 
 @contextmanager
@@ -181,6 +200,8 @@ def _into_store(path: Name, model: Population, cells: Cells, origins: Origins) -
         )
     origin = origins.settled(cells).get(os.path.realpath(path)) if os.path.exists(path) else None
     with closing(Database(path, model.record)) as database, database.transaction():
+        if origin is None and len(database.read(as_texts(cells.names.take(cells.rows)))[1].names):
+            raise _has_others(path)
         _change(database, origin or Origin(None, model, NOBODY), model, cells)
     origins.note(path, Origin(None, model))
 

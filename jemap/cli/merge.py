@@ -36,6 +36,7 @@ def merge(
     from jemap.io.atomic import locked
     from jemap.io.database import describe
     from jemap.io.outputs import PROFILES
+    from jemap.io.sqlite import is_database
     from jemap.serving import Store
 
     check_output(output, [], PROFILES)
@@ -48,6 +49,10 @@ def merge(
             raise JemapError(f"{models[0]} and {models[1]} are both models; profiles can move to only one")
         if not parts:
             raise JemapError(f"{models[0]} is a model; name the profiles to move to it too")
+        if len(stored) == 1 and is_database(stored[0]):  # a copy, which need not fit in memory
+            Store(stored[0]).save(output)
+            say(f"Copied {stored[0]} to {output}.")
+            return
         own = next((path for path in parts if is_same_store(path, output)), None)
         first, *others = [own, *(path for path in parts if path != own)] if own else models + parts
         total = load_profiles(first, in_memory=not own)

@@ -6,6 +6,7 @@ import secrets
 import sqlite3
 import struct
 import threading
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -22,7 +23,7 @@ from jaxtyping import Int, UInt64
 from jemap.errors import JemapError
 from jemap.groups import Rows, offsets_of
 from jemap.io import rows, sealed, store
-from jemap.io.sqlite import Connection, damaged, is_database, patiently
+from jemap.io.sqlite import PATIENCE, Connection, damaged, is_database, patiently
 from jemap.tables import arrow, names
 from jemap.tables.cells import Cells
 from jemap.threads import shared_lock
@@ -34,6 +35,7 @@ APPLICATION = int.from_bytes(b"JMAP")
 PAGE_BYTES = 1024
 REMEMBERED = 64  # speakers, with their loose tokens' weights
 AT_ONCE = 1 << 12  # speakers
+_WRITING = threading.local()  # by path, the `Database` through which this thread has a transaction
 _TYPES = {str(kind): kind for kind in (pa.string(), pa.int64(), pa.uint64(), pa.bool_())}
 _ROW = f"checksum, tokens, speaker, {', '.join(rows.COLUMNS)}"
 _SCHEMA = (
@@ -149,13 +151,20 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        nested = getattr(self._changes, "open", False)
+        nested, held = getattr(self._changes, "open", False), vars(_WRITING)
+        if held.get(real := self._writer.path, self) is not self:
+            raise JemapError(
+                f"this thread has a transaction on {self.name}: make changes through the same object"
+            )
         try:
             with self._writer.transaction(writing=True) as connection:
                 self._changes.open, self._changes.deleted = True, nested and self._changes.deleted
+                held[real] = self
                 yield connection
         finally:
             self._changes.open = nested
+            if not nested:
+                held.pop(real, None)
         if self._changes.deleted and not nested:
             self._scrub()
 
@@ -268,9 +277,11 @@ class Database:
         """The log holds earlier states of a deleted speaker's pages, until it is emptied."""
         self._remembered.cache_clear()
         try:
-            with self._writer.held() as connection:
-                while patiently(connection, "PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                    pass
+            while True:
+                with self._writer.held() as connection:
+                    if not patiently(connection, "PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                        return
+                time.sleep(PATIENCE)  # someone is still reading those pages; let others write meanwhile
         except JemapError as error:
             raise JemapError(
                 f"{error}. The speakers are deleted, but traces stay until the next delete"

@@ -36,7 +36,7 @@ class Connection:
 
     def __init__(self, path: str | os.PathLike[str], rank: int, create: bool = False) -> None:
         """One who holds a connection may wait only for those of a higher `rank`."""
-        self.name, self._path, self._mode = os.fspath(path), os.path.realpath(path), "rwc" if create else "rw"
+        self.name, self.path, self._mode = os.fspath(path), os.path.realpath(path), "rwc" if create else "rw"
         self._lock, self._depth = shared_lock(rank, self), 0
         self._open: sqlite3.Connection | None = None
 
@@ -66,7 +66,7 @@ class Connection:
             if nested := self._depth > 0:
                 if not connection.in_transaction:
                     raise JemapError(f"an earlier error has undone this transaction on {self.name}")
-            elif writing and self._identity != _identity(self._path):
+            elif self._identity != _identity(self.path):
                 raise JemapError(f"{self.name} has been moved, replaced or deleted since it was opened")
             try:
                 self._depth += 1
@@ -93,8 +93,8 @@ class Connection:
     before_fork = close
 
     def _connected(self) -> sqlite3.Connection:
-        connection = _connect(self._path, self._mode)
-        self._identity, self._mode = _identity(self._path), "rw"
+        connection = _connect(self.path, self._mode)
+        self._identity, self._mode = _identity(self.path), "rw"
         for setting in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON", "cell_size_check = ON"):
             patiently(connection, f"PRAGMA {setting}")
         connection.execute(f"PRAGMA journal_size_limit = {1 << 24}")

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jemap.errors import JemapError
+from jemap.errors import Doubt, JemapError
 from jemap.io.choosing import Selection, choose, same_columns
 from jemap.io.columns import in_full, listing
 from jemap.io.outputs import EVALUATION, RESULTS, are_results
-from jemap.io.paths import find_files, is_workbook, require_distinct_places
+from jemap.io.paths import ANYWHERE, find_files, is_workbook, places, require_distinct_places
 from jemap.io.source import Chunk, Excerpt, Source, all_usable, first_bad_value
 from jemap.io.table import Table
 from jemap.tables import ids
@@ -39,6 +39,10 @@ class Tables(Source):
         others = (Table(path, selection.sheet) for path in spread if path.is_file())
         self.columns, reasons = choose(first, others, selection, len(self.paths) > 1)
         require_distinct_places(self.paths, self.columns.speaker)
+        if self.columns.session == "@file" and not {"@folder", "@parent"} & {*self.columns.speaker}:
+            _require_distinct_sessions(self.paths)
+        if self.columns.session and self.columns.session in (self.columns.label, *self.columns.speaker):
+            raise JemapError(f"{self.columns.session!r} cannot be both the session and the speaker or label")
         used = {
             *self.columns.speaker,
             self.columns.label,
@@ -144,6 +148,17 @@ def _tables_of_tokens(found: dict[Path, bool], asked: Selection) -> tuple[list[P
             f"there are no tokens, only results that jemap wrote: {listing(map(str, others), 8)}"
         )
     return [*found], []
+
+
+def _require_distinct_sessions(paths: Sequence[Path]) -> None:
+    first: dict[str, Path] = {}
+    for path in paths:
+        if (other := first.setdefault(places(path)["@file"], path)).parent != path.parent:
+            raise Doubt(
+                path,
+                [f"{other} has the same name; if the two are one session, give --session @file{ANYWHERE}"],
+                {"--session": ["@folder"]},
+            )
 
 
 def _cell(table: Table, chunk: Chunk, column: str, row: int) -> str:

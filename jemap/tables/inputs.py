@@ -1,7 +1,7 @@
 """From what a Python user holds (arrays, lists, pandas, polars or Arrow) to a batch of tokens."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -158,12 +158,18 @@ def as_ids(values: Any, what: str, size: int = 1) -> Ids:
         if type(values) is str and size <= FEW and values.isascii():
             return arrow.from_list([values] * size)
         codes = arrow.from_numpy(np.zeros(size, np.int8))
-        return pa.DictionaryArray.from_arrays(codes, as_ids([values], what))
+        return pa.DictionaryArray.from_arrays(
+            codes, as_ids(np.array([values]) if isinstance(values, np.datetime64) else [values], what)
+        )
     try:
         column = arrow.whole(as_arrow(_flat(values)))
     except (*_ARROW_ERRORS, TypeError) as error:
         raise JemapError(f"{what} must be all strings or all integers, in one column: {error}") from error
     return ids.canonical(column, f"{what}, row {{}}".format)
+
+
+def reusable(values: Any) -> Any:
+    return list(values) if isinstance(values, Iterator) else values
 
 
 def as_texts(speakers: Any) -> list[str]:
@@ -208,6 +214,8 @@ def as_arrow(values: Any) -> Ids:
     values = np.asarray(values)
     if values.ndim == 1 and values.dtype.kind in "biuf":
         return arrow.from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False))
+    if values.ndim == 1 and values.dtype.kind == "M":
+        return pa.array(values.astype("M8[us]"))
     if values.ndim == 1 and values.dtype.kind == "U" and values.size:
         return _from_fixed_width(values)
     return _from_objects(values.astype(object))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from jaxtyping import Float, Int
 
 from jemap.core.stats import add_by
@@ -20,7 +21,7 @@ UNNAMED, FOLDED = 0.0, -1.0
 
 
 def session_keys(sessions: Ids | None, size: int) -> Float[np.ndarray, " N"]:
-    if sessions is None:
+    if sessions is None or pa.null() in (sessions.type, getattr(sessions.type, "value_type", None)):
         return np.full(size, UNNAMED)
     codes = (names := Names()).add(sessions)
     return np.append(hashed(names.keys) >> np.uint64(12), UNNAMED)[codes]
