@@ -48,7 +48,10 @@ class Live:
 
     def __init__(self, profiles: Holder, speaker: str | int, session: Any = None) -> None:
         self.profiles, self.speaker, self.session = profiles, speaker, session
-        self._id, given = as_ids(speaker, "the speaker"), as_ids(session, "the session")
+        self._id, given = (
+            as_ids(speaker, "the speaker"),
+            as_ids("" if session is None else session, "the session"),
+        )
         if len(self._id) != 1 or self._id.null_count or len(given) != 1:
             raise JemapError(
                 f"a live loop needs one speaker and one session, not {speaker!r} and {session!r}"

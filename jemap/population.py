@@ -199,7 +199,7 @@ class Population:
 
 def require_model(model: Any) -> Any:
     if not isinstance(model, Population):
-        raise JemapError(f"a jemap.Model is needed, not a {type(model).__name__}")
+        raise JemapError(f"this call needs a Model, not a {type(model).__name__}")
     return model
 
 

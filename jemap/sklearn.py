@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from datetime import date
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -214,7 +215,11 @@ def _speakers(column: Any) -> Ids:
 
 def _ids(column: Any, what: str) -> Ids:
     first = np.asarray(column[:100])
-    floats = len(first) and all(isinstance(value, float | np.floating) for value in first)
+    floats = (
+        len(first)
+        and first.dtype.kind != "M"
+        and not any(isinstance(value, str | Integral | date | None) for value in first)
+    )
     lacking = what == "sessions" and floats and any(value != value for value in np.asarray(column))
     return as_ids(_spelled(np.asarray(column)) if floats and not lacking else column, what)
 

@@ -156,7 +156,7 @@ def test_ids_that_were_floats_before_they_were_text(tmp_path):
         speakers_in(tmp_path, f"{LONG}.0 -7.0 0.0 007.0 1.10 v1.0 1e3")
         == f"{LONG} -7 0 007.0 1.10 v1.0 1e3".split()
     )
-    assert speakers_in(tmp_path, "7.0 8.0", known=(Names(pa.array(["7.0"])), None)) == ["7.0", "8"]
+    assert speakers_in(tmp_path, "7.0 8.0", known=(Names(pa.array(["7.0"])).has, None)) == ["7.0", "8"]
     for rounded in ("1.23457E+15", "1.5550001234e+16", "9007199254740992.0"):
         with pytest.raises(JemapError, match=r"row 3, column 'speaker': .* lost digits"):
             speakers_in(tmp_path, f"1 {rounded}")

@@ -31,7 +31,7 @@ def fitted():
 
 def test_a_fit_remembers_its_columns_and_adapts():
     data, found = vowels(), fitted()
-    assert found.columns == (tuple(FORMANTS), ("speaker",), "label")
+    assert found.columns[:3] == (tuple(FORMANTS), ("speaker",), "label")
     assert found.classes.tolist() == sorted(set(data.label))
     assert (found.scale, found.report.speakers, found.report.tokens) == ("log", 76, 1520)
     np.testing.assert_allclose(

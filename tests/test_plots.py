@@ -107,7 +107,7 @@ def result():
         return {method: metrics.score(outcome, outcomes["none"]) for method, outcome in outcomes.items()}
 
     enrolment = {1: scores(none=20, emap=15), 2: scores(none=20, emap=10)}
-    return Evaluation(7, 200, 3, 2, 5, {}, enrolment[1], enrolment[2], {}, enrolment, ())
+    return Evaluation(7, 200, 3, 2, 5, {}, enrolment[1], enrolment[2], {}, {}, {}, enrolment, ())
 
 
 def test_curves_show_the_evaluation(result):
