@@ -6,6 +6,7 @@ from pyarrow import csv, parquet
 
 from bench import report
 from jemap.evaluation.sample import Sample, as_sample
+from jemap.tables.inputs import Context
 
 FORMANT_TABLES = ("peterson_barney", "hillenbrand", "hillenbrand_tracks")
 
@@ -27,4 +28,6 @@ def load(name: str) -> Sample:
         [name for name in table.column_names if name not in ("speaker", "label", "session", "trial")]
     )
     sessions = table["session"] if "session" in table.column_names else None
-    return as_sample(x, table["label"], table["speaker"], "log" if name in FORMANT_TABLES else None, sessions)
+    return as_sample(
+        x, table["label"], table["speaker"], "log" if name in FORMANT_TABLES else None, Context(sessions)
+    )

@@ -30,7 +30,7 @@ def identify(model: jemap.Model, sample: Sample, training: Mask, test: Mask, siz
     identifier = Identifier.fit(outputs, sample.classes[sample.labels[training]], class_probs="equal")
     probabilities = identifier.predict_proba(vq(z[test], codebook)[0])
     wrong = identifier.classes[probabilities.argmax(axis=1)] != sample.classes[sample.labels[test]]
-    return Outcome(sample.owners[test], wrong, probabilities.max(axis=1), np.full(len(wrong), np.nan))
+    return Outcome(sample.owners[test], wrong, probabilities.max(axis=1), *np.full((2, len(wrong)), np.nan))
 
 
 def discriminants(model: jemap.Model, x: np.ndarray) -> np.ndarray:

@@ -54,7 +54,7 @@ def bad(names):
     report.header("Corpus", "Clean", "10% wrong labels", "5% wild tokens")
     ratios = []
     for name in names:
-        (x, labels, owners, classes, _), random = corpus(name), np.random.default_rng(0)
+        (x, labels, owners, classes, *_), random = corpus(name), np.random.default_rng(0)
         turn = protocol.repetitions(labels, owners)
         enrol = turn < (2 if np.median(turn) > 0.5 and turn.max() > 1 else 1)
         errors = [[wrong(name, enrol, ~enrol, labels=labels).mean()]]
@@ -74,7 +74,7 @@ def skewed(names):
     report.header("Corpus", "No adaptation", *kinds)
     ratios = []
     for name in names:
-        (_, labels, owners, classes, _), random = corpus(name), np.random.default_rng(0)
+        (_, labels, owners, classes, *_), random = corpus(name), np.random.default_rng(0)
         rank = random.random((owners.max() + 1, len(classes))).argsort(1)[owners, labels]
         everything, cells = rank >= 0, []
         before = wrong(name, rank < 0, everything)
@@ -98,7 +98,7 @@ def unknown(names):
         "Corpus", "Surprise under 0.01", "Without a label", "Declined: ordinary", "Noise", "A class left out"
     )
     for name in names:
-        (x, labels, owners, classes, _), random = corpus(name), np.random.default_rng(0)
+        (x, labels, owners, classes, *_), random = corpus(name), np.random.default_rng(0)
         enrol, found = protocol.repetitions(labels, owners) == 0, []
         noise = x.mean(0) + 10 * x.std(0) * random.normal(size=x.shape)
         for fold, (model, held) in enumerate(folds(name)):
@@ -117,7 +117,7 @@ def unknown(names):
 
 def mistracked(_):
     """A speaker's true means are those of their tokens that did not enrol."""
-    (clean, labels, owners, classes, _), random = corpus("onze"), np.random.default_rng(0)
+    (clean, labels, owners, classes, *_), random = corpus("onze"), np.random.default_rng(0)
     factors = np.where(random.random((len(clean), 1)) < 0.5, [2, 1], [1, 0.5])
     spoiled = np.where(random.random((len(clean), 1)) < MISTRACKED, factors * clean, clean)
     order, held = random.permutation(len(clean)), owners % FOLDS == 0
@@ -145,7 +145,7 @@ def mistracked(_):
 
 
 def later(_):
-    x, labels, owners, _, sessions = corpus("myo_wrist")
+    x, labels, owners, _, sessions, *_ = corpus("myo_wrist")
     turn = protocol.repetitions(labels, owners * (sessions.max() + 1) + sessions)
     old, new, found = (sessions == 0) & (turn < 5), sessions == 1, defaultdict(list)
     fresh = {

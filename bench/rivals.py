@@ -116,7 +116,10 @@ def figures(labels, probabilities):
 
 
 def measure(name, methods):
-    (x, labels, owners, _, sessions), outcomes = corpora.load(name), defaultdict(lambda: defaultdict(list))
+    (x, labels, owners, _, sessions, *_), outcomes = (
+        corpora.load(name),
+        defaultdict(lambda: defaultdict(list)),
+    )
     sessions = 0 * owners if sessions is None else sessions
     every = conditions(name, labels, owners, sessions)
     for held in protocol.held_out(owners, FOLDS):

@@ -10,6 +10,10 @@ class JemapError(ValueError):
     """Bad input, a damaged file or a limit passed. The message names the cause."""
 
 
+class JemapWarning(UserWarning):
+    """Input that was given a sensible meaning, of which its user should know."""
+
+
 class Doubt(JemapError):
     """What only the user can settle, with the options that most likely do."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jemap.adaptation.enrolment import require_summable
-from jemap.adaptation.weighing import Evidence
+from jemap.adaptation.evidence import Evidence
 from jemap.core.checks import as_floats
 from jemap.core.decision import NO_LABEL, Costs, Judged, judge
 from jemap.core.kalman import Belief, gains, initial_belief
@@ -21,7 +21,7 @@ from jemap.errors import JemapError
 from jemap.population import Population
 from jemap.tables.cells import Cells
 from jemap.tables.inputs import as_ids, as_matrix, require_weights
-from jemap.tables.loose import UNNAMED, session_keys
+from jemap.tables.loose import UNNAMED, group_keys
 
 
 class Holder(Protocol):
@@ -56,7 +56,7 @@ class Live:
             raise JemapError(
                 f"a live loop needs one speaker and one session, not {speaker!r} and {session!r}"
             )
-        self._key, self._lock = session_keys(given, 1), threading.RLock()
+        self._key, self._lock = group_keys(given, 1), threading.RLock()
         self._row, self._seen = -1, (None, None, 0)
         with self._current():
             pass
@@ -64,7 +64,7 @@ class Live:
     @property
     def means(self) -> Float[np.ndarray, "C D"]:
         with self._current():
-            return self._belief.means.copy()
+            return self._belief.means + self._shift
 
     @property
     def variances(self) -> Float[np.ndarray, "C D D"]:
@@ -97,15 +97,18 @@ class Live:
             if model is not self._model:
                 self._catch_up(model, cells)
             index, x = self._index(label), self._rescale(token, to_sum=True)
-            plain = index >= 0 and self._key[0] == UNNAMED
+            bare = not (
+                model.covariates or (model.columns.word and hasattr(token, "keys")) or np.isnan(x.sum())
+            )
+            plain = bare and index >= 0 and self._key[0] == UNNAMED
             if plain and (model.token_model is None or model.screen.suspicion(x, np.array([index]))[0] <= 1):
                 return self._add(cells, index, np.append(weight, weight * x))
-        return self.profiles.update(self._matrix(token), label, self._id, weight, sessions=self.session)
+        return self.profiles.update(self._as_rows(token), label, self._id, weight, sessions=self.session)
 
     def retract(self, token: Any, label: str | int | None, weight: float = 1.0) -> None:
         """Take back a token that was given this label."""
-        self._index(label)
-        self.profiles.remove(self._matrix(token), label, self._id, weight, sessions=self.session)
+        self._index(label), self._matrix(token)  # which check them
+        self.profiles.remove(self._as_rows(token), label, self._id, weight, sessions=self.session)
 
     def ask(self) -> Any:
         """The class of which one more token would most reduce the uncertainty of all the means."""
@@ -117,6 +120,9 @@ class Live:
 
     def _judge(self, token: Any, costs: Costs) -> Judged:
         x, scorer = self._model.project(self._rescale(token)), self._model.classifier.scorer
+        if effects := self._model.covariates:
+            given = self._model.design(self._model.tokens(self._as_rows(token), None, self._id))
+            x = np.column_stack([x, np.where(effects.of_speaker & self._has_tokens, self._design, given)])
         belief, counts = self._belief, self._heard.counts
         found = Posterior(belief.means, belief.variances if scorer.rule.exact else None)
         predictive, temper = (
@@ -175,6 +181,11 @@ class Live:
             cells.loose.sizes(rows)[0],
             cells.own_class_probs(rows, model.class_probs),
         )
+        self._design, self._shift = (
+            evidence.design(rows),
+            np.broadcast_to(evidence.shifts(rows), sums[None].shape)[0],
+        )
+        self._has_tokens = model.covariates is not None and evidence.has_tokens(rows)[0]
         self._row, self._slots = int(rows[0]), {}
         self._seen = model, cells, cells.stamps[self._row] if self._row >= 0 else cells.clock
 
@@ -187,12 +198,14 @@ class Live:
             return self._indices[label]
         return int(self._model.class_indices(as_ids(label, "the label"))[0])
 
-    def _matrix(self, token: Any) -> Float[np.ndarray, "1 D_in"]:
+    def _as_rows(self, token: Any) -> Any:
+        """A matrix or a frame, which may hold the word and covariates too."""
         if hasattr(token, "keys") and not hasattr(token, "columns") and self._model.columns.features:
-            token = {name: [value] for name, value in token.items()}  # a record, or a row of a frame
-        elif np.ndim(token) == 1:
-            token = as_floats("features", token)[None]
-        matrix, _ = as_matrix(token, self._model.columns.features)
+            return {name: [value] for name, value in token.items()}  # a record, or a row of a frame
+        return as_floats("features", token)[None] if np.ndim(token) == 1 else token
+
+    def _matrix(self, token: Any) -> Float[np.ndarray, "1 D_in"]:
+        matrix, _ = as_matrix(self._as_rows(token), self._model.columns.features)
         if len(matrix) != 1:
             raise JemapError(f"a live loop takes one token at a time, not {len(matrix)}")
         return matrix

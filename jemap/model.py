@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jemap.adaptation import export
 from jemap.adaptation.saving import Origin
 from jemap.distributed import PROCESS, current
+from jemap.errors import JemapError
 from jemap.io import outputs, store
 from jemap.io.database import Database
 from jemap.io.sqlite import is_database
@@ -22,34 +24,53 @@ from jemap.tables.names import Names
 class Model(Population):
     """What `jemap.fit` learns, or your own prior with a name for each class. It never changes."""
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: Any, *, covariates: Any = None) -> np.ndarray:
         """Each token's likeliest class, for a speaker of whom nothing is known."""
-        return Profiles(self).predict(x, "")
+        return Profiles(self).predict(x, "", covariates=covariates)
 
-    def predict_proba(self, x: Any) -> Float[np.ndarray, "N C"]:
-        return Profiles(self).predict_proba(x, "")
+    def predict_proba(self, x: Any, *, covariates: Any = None) -> Float[np.ndarray, "N C"]:
+        return Profiles(self).predict_proba(x, "", covariates=covariates)
 
-    def decide(self, x: Any, costs: Any = None, *, reject: float | None = None) -> np.ndarray:
+    def decide(
+        self, x: Any, costs: Any = None, *, reject: float | None = None, covariates: Any = None
+    ) -> np.ndarray:
         """As `Profiles.decide`, for a speaker of whom nothing is known."""
-        return Profiles(self).decide(x, "", costs, reject=reject)
+        return Profiles(self).decide(x, "", costs, reject=reject, covariates=covariates)
 
     def adapt(
-        self, x: Any, labels: Any, speakers: Any, weights: Any = None, *, sessions: Any = None
+        self,
+        x: Any,
+        labels: Any,
+        speakers: Any,
+        weights: Any = None,
+        *,
+        sessions: Any = None,
+        words: Any = None,
+        covariates: Any = None,
     ) -> "Profiles[Model]":
         """Profiles of these speakers. See `Profiles.update` for what the labels may be."""
-        profiles = Profiles(self, Cells(len(self.classes), self.width))
-        profiles.update(x, labels, speakers, weights, sessions=sessions)
+        profiles = Profiles(self, self.new_cells())
+        profiles.update(x, labels, speakers, weights, sessions=sessions, words=words, covariates=covariates)
         return profiles
 
-    def log_likelihood(self, x: Any, labels: Any, speakers: Any) -> float:
+    def effects(self) -> Any:
+        """A pandas frame of what one unit of each covariate adds to each class and feature, with a 90% interval."""
+        return export.as_frame(export.effects(self))
+
+    def log_likelihood(self, x: Any, labels: Any, speakers: Any, *, covariates: Any = None) -> float:
         """The log density of all the tokens, in the model's coordinates, with the means integrated out."""
         from jemap import learn  # which imports JAX
 
-        check(tokens := self.tokens(x, labels, speakers))
+        check(tokens := self.tokens(x, labels, speakers, covariates=covariates))
         if not len(tokens.x):
             return 0.0
-        x = self.project(self.rescale(tokens.x, describe(tokens)))
-        batch = learn.Batch(x, self.class_indices(hard_labels(tokens)), Names().add(tokens.speakers))
+        x, indices = self.rescale(tokens.x, describe(tokens)), self.class_indices(hard_labels(tokens))
+        for row in np.flatnonzero(np.isnan(x).any(1))[:1]:
+            raise JemapError(
+                f"{describe(tokens)(int(row))} has a missing feature, and the log-likelihood needs them all"
+            )
+        x = self.adjusted(np.column_stack([x, self.design(tokens)]), indices)
+        batch = learn.Batch(x, indices, Names().add(tokens.speakers))
         return learn.log_likelihood(self.prior, batch)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jemap.core.checks import as_floats
+from jemap.core.missing import completed
 from jemap.core.prior import Prior, frozen, whitened
 from jemap.core.scoring import Classifier, Exact, Scorer, Table
+from jemap.core.stats import offsets_of_design
 from jemap.core.token_model import GAUSSIAN, TokenModel
 from jemap.core.trust import Referee, Screen
 from jemap.costs import class_probabilities
@@ -18,9 +20,11 @@ from jemap.errors import JemapError
 from jemap.io.store import StoredModel
 from jemap.report import Report
 from jemap.tables import arrow
-from jemap.tables.inputs import as_ids, as_matrix, as_tokens, listed
+from jemap.tables.cells import WHOLE, Cells, Part
+from jemap.tables.covariates import Effects, design_of
+from jemap.tables.inputs import Context, as_ids, as_matrix, as_tokens, listed
 from jemap.tables.names import Ids, Names, as_numpy
-from jemap.tables.scales import LARGEST, rescale, scale_named
+from jemap.tables.scales import LARGEST, mixes, project, rescale, scale_named
 from jemap.tables.tokens import Columns, Tokens
 
 FARTHEST = 1e6  # standard deviations, at which a token costs a sum six of its sixteen digits
@@ -45,11 +49,15 @@ class Population:
         scoring: str | Table = "exact",
         token_model: TokenModel | None = None,
         carry_over: float | None = None,
+        word_share: float | None = None,
+        covariates: Effects | None = None,
+        fill: Float[np.ndarray, " D_in"] | None = None,
     ) -> None:
         if not isinstance(scoring, Table) and scoring not in ("exact", "table"):
             raise JemapError(f"scoring must be 'exact' or 'table', not {scoring!r}")
-        if carry_over is not None and not 0 <= carry_over <= 1:
-            raise JemapError(f"carry_over must be between 0 and 1, not {carry_over}")
+        for name, share in {"carry_over": carry_over, "word_share": word_share}.items():
+            if share is not None and not 0 <= share <= 1:
+                raise JemapError(f"{name} must be between 0 and 1, not {share}")
         self.prior = _on_host(prior)
         self.class_names = _distinct(classes, len(self.prior.mean))
         self.labels = self.class_names.take(np.arange(len(self.class_names)))
@@ -63,6 +71,8 @@ class Population:
         self._inverse = scale_named(scale).inverse
         self.report, self.token_model = report, token_model
         self.carry_over = None if carry_over is None else float(carry_over)  # λ, between two sessions
+        self.word_share, self.covariates = word_share, covariates
+        self.fill = fill  # for missing features, if the coordinates mix them
         self._table = scoring if isinstance(scoring, Table) else None
         self.scoring = "table" if self._table else scoring
 
@@ -70,16 +80,14 @@ class Population:
     def record(self) -> StoredModel:
         """The arguments that make this model. Its table is among them, as that is slow to make."""
         scoring = self.table if self.scoring == "table" else "exact"
-        rest = (
-            self.columns,
-            self.scale,
-            self.projection,
-            self.report,
-            scoring,
-            self.token_model,
-            self.carry_over,
+        names = self.columns, self.scale, self.projection, self.report
+        learned = self.token_model, self.carry_over, self.word_share, self.covariates, self.fill
+        return StoredModel._make([self.prior, self.labels, self.class_probs, *names, scoring, *learned])
+
+    def new_cells(self, part: Part = WHOLE) -> Cells:
+        return Cells(
+            len(self.classes), self.width, len(self.covariates.offsets) if self.covariates else 0, part
         )
-        return StoredModel(self.prior, self.labels, self.class_probs, *rest)
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), tuple(self.record)
@@ -87,7 +95,11 @@ class Population:
     @cached_property
     def classifier(self) -> Classifier:
         rule = self.table if self.scoring == "table" else Exact(self.prior.noise)
-        return Classifier(self.prior, whitened(self.prior), Scorer(rule, self.token_model or GAUSSIAN))
+        return Classifier(
+            self.prior,
+            whitened(self.prior),
+            Scorer(rule, self.token_model or GAUSSIAN, self.covariates and self.covariates.offsets),
+        )
 
     @property
     def guesser(self) -> Classifier:
@@ -105,6 +117,51 @@ class Population:
     @cached_property
     def screen(self) -> Screen:
         return Screen.of(self.prior, self.token_model or GAUSSIAN, self.projection)
+
+    @cached_property
+    def _screen_of_coordinates(self) -> Screen:
+        return Screen.of(self.prior, self.token_model or GAUSSIAN)
+
+    def suspicion(
+        self, x: Float[np.ndarray, "N D_in+Q"], labels: Int[np.ndarray, " N"]
+    ) -> Float[np.ndarray, " N"]:
+        """Over one for a labelled token that cannot be trusted at sight."""
+        if self.covariates is None and not np.isnan(x.sum()):
+            return self.screen.suspicion(x, labels)
+        return self._screen_of_coordinates.suspicion(self.completed(self.adjusted(x, labels), labels), labels)
+
+    def located(self, x: Float[np.ndarray, "N D_in+Q"]) -> Float[np.ndarray, "N D+Q"]:
+        """Tokens as profiles keep them, with the features in the model's coordinates."""
+        found = self.project(x[:, : self.width])
+        return found if self.covariates is None else np.column_stack([found, x[:, self.width :]])
+
+    def adjusted(
+        self, x: Float[np.ndarray, "N D_in+Q"], labels: Int[np.ndarray, " N"]
+    ) -> Float[np.ndarray, "N D"]:
+        """Their coordinates, less what their covariates add. Sums may take the place of tokens."""
+        found, effects = self.project(x[:, : self.width]), self.covariates
+        return (
+            found
+            if effects is None
+            else found - offsets_of_design(effects.offsets, x[:, self.width :], labels)
+        )
+
+    def completed(
+        self, x: Float[np.ndarray, "N D"], labels: Int[np.ndarray, " N"]
+    ) -> Float[np.ndarray, "N D"]:
+        """With what the population leads one to expect of the features that they lack."""
+        if not np.isnan(x.sum()):
+            return x
+        return completed(x, labels, self.prior.mean[labels], self.prior.noise + self.prior.blocks)
+
+    def design(self, tokens: Tokens) -> Float[np.ndarray, "N Q"]:
+        if self.covariates is None and tokens.covariates:
+            raise JemapError(
+                f"the model was fitted without covariates, so it cannot use {listed([*tokens.covariates])}"
+            )
+        if self.covariates is None:
+            return np.zeros((len(tokens.x), 0))
+        return design_of(self.covariates.covariates, tokens.covariates, len(tokens.x))
 
     @cached_property
     def referee(self) -> Referee:
@@ -128,9 +185,7 @@ class Population:
     @cached_property
     def projected(self) -> bool:
         """Whether the coordinates mix features, and so have no units. Dropping features does not count."""
-        if self.projection is None:
-            return False
-        return not (np.isin(self.projection, (0, 1)).all() and (self.projection.sum(axis=0) == 1).all())
+        return mixes(self.projection)
 
     @property
     def coordinates(self) -> tuple[str, ...]:
@@ -160,17 +215,35 @@ class Population:
             raise JemapError(
                 f"the tokens have {x.shape[1]} features, and the model {self.width}: {listed(self.features)}"
             )
-        return rescale(x, self.scale, self.features, where, self.reach if to_sum else None)
+        x = rescale(x, self.scale, self.features, where, self.reach if to_sum else None)
+        x = x if self.token_model is None else self.token_model.without_blanks(x)
+        if not (self.projected and np.isnan(x.sum())):
+            return x
+        if self.fill is None:
+            row, column = np.argwhere(np.isnan(x))[0]
+            raise JemapError(
+                f"feature {self.features[column]!r} is missing in {where(int(row))}; this model needs them all"
+            )
+        return np.where(np.isnan(x), self.fill, x)
 
     def project(self, rescaled: Float[np.ndarray, "*shape D_in"]) -> Float[np.ndarray, "*shape D"]:
         rescaled = np.asarray(rescaled, np.float64)
-        return rescaled if self.projection is None else rescaled @ self.projection
+        return rescaled @ self.projection if self.projected else project(rescaled, self.projection)
 
     def tokens(
-        self, x: Any, labels: Any, speakers: Any, weights: Any = None, *, sessions: Any = None
+        self,
+        x: Any,
+        labels: Any,
+        speakers: Any,
+        weights: Any = None,
+        *,
+        sessions: Any = None,
+        words: Any = None,
+        covariates: Any = None,
     ) -> Tokens:
         """A batch of tokens, with a frame's columns matched to the model's features."""
-        return as_tokens(x, labels, speakers, weights, sessions, self.columns.features, self.classes)
+        context = Context(sessions, words, covariates).or_from(x, self.columns.word, self.columns.covariates)
+        return as_tokens(x, labels, speakers, weights, context, self.columns.features, self.classes)
 
     def class_indices(self, labels: Ids | None, size: int = 0) -> Int[np.ndarray, " N"]:
         """Each label's place among the classes, or -1 for a null. None stands for `size` nulls."""
@@ -211,14 +284,18 @@ def numbered_alike(old: Population, new: Population) -> bool:
     """Whether cells can pass from one to the other as they are."""
     return old is new or (
         len(old.classes) == len(new.classes)
+        and _design_columns(old) == _design_columns(new)
         and all((order == np.arange(len(order))).all() for order in correspondence(old, new))
     )
 
 
 def correspondence(old: Population, new: Population) -> tuple[np.ndarray, np.ndarray]:
-    """Where each of the old classes is among the new, and each of the new features among the old."""
+    """Where each of the old classes is among the new, and each of the new features among the old.
+
+    The columns of the design follow the features, with -1 for one that the old model lacks.
+    """
     if old is new:
-        return np.arange(len(old.classes)), np.arange(old.width)
+        return np.arange(len(old.classes)), np.arange(old.width + len(_design_columns(old)))
     if old.scale != new.scale:
         raise JemapError(f"the scales differ: {old.scale or 'none'} and {new.scale or 'none'}")
     features = np.arange(old.width)
@@ -231,7 +308,14 @@ def correspondence(old: Population, new: Population) -> tuple[np.ndarray, np.nda
     relabel = new.class_names.find(old.labels)
     if (relabel < 0).any():
         raise JemapError(f"the classes differ: only one side has {listed(old.classes[relabel < 0].tolist())}")
-    return relabel, features
+    places = {column: old.width + place for place, column in enumerate(_design_columns(old))}
+    return relabel, np.array([*features, *(places.get(column, -1) for column in _design_columns(new))])
+
+
+def _design_columns(model: Population) -> list[tuple]:
+    return (
+        [column for one in model.covariates.covariates for column in one.columns] if model.covariates else []
+    )
 
 
 def _on_host(prior: Prior) -> Prior:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from numbers import Real
@@ -15,24 +15,35 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, Float
 
-from jemap.adaptation import classification, enrolment, export, removal, routing, saving
+from jemap.adaptation import (
+    classification,
+    comparison,
+    enrolment,
+    export,
+    normalising,
+    removal,
+    routing,
+    saving,
+)
 from jemap.adaptation.classification import Verdicts
+from jemap.adaptation.evidence import Evidence
 from jemap.adaptation.settling import settle
-from jemap.adaptation.weighing import Evidence
 from jemap.core.decision import Costs
 from jemap.core.posterior import Posterior
 from jemap.costs import class_probabilities, costs_of, named
 from jemap.distributed import current
 from jemap.errors import JemapError
+from jemap.groups import Rows
 from jemap.live import Live
 from jemap.population import Population, correspondence, numbered_alike, require_model
 from jemap.tables import arrow
 from jemap.tables.cells import WHOLE, Cells
-from jemap.tables.inputs import as_ids, private, reusable
+from jemap.tables.inputs import Context, as_ids, private, reusable
 from jemap.tables.names import Ids, as_numpy
 from jemap.tables.tokens import Soft, Tokens
 
 ModelType = TypeVar("ModelType", bound=Population)
+Result = TypeVar("Result")
 _POSTERIOR_NUMBERS = 1 << 24  # in the means or variances that are solved for at once
 
 
@@ -50,7 +61,7 @@ class Profiles(Generic[ModelType]):
     ) -> None:
         self._model, self.origins = model, saving.Origins(origins or {})
         self.origins.born = time.time_ns() if cells is None else None
-        self.cells = cells or Cells(len(model.classes), model.width)
+        self.cells = cells or model.new_cells()
         self._latest: tuple[object, Posterior] | None = None
 
     def __len__(self) -> int:
@@ -108,14 +119,31 @@ class Profiles(Generic[ModelType]):
 
     def chunks(self, variances: bool = False) -> Iterator[tuple[pa.Array, Posterior]]:
         """All the speakers' ids and posteriors, as many at a time as fit easily in memory."""
-        return (solved[::2] for solved in self._solved(self.model, self._ids(), variances))
+        return self._each(
+            self.model,
+            self._ids(),
+            variances,
+            lambda ids, found, rows: (ids, found.posterior(rows, variances)),
+        )
 
-    def export(self) -> pa.RecordBatchReader:
-        """A stream of rows: speaker, label, count, and each mean and its 90% interval, in input units."""
+    def export(self, normalise: str | None = None) -> pa.RecordBatchReader:
+        """A stream of rows: speaker, covariates, label, count, and each mean and its 90% interval, in input units.
+
+        `normalise` may be "log-mean" or "lobanov".
+        """
         model, everyone = self.model, self._ids()
-        solved = self._solved(model, everyone, variances=True)
-        batches = (export.rows(model, speakers, counts, found) for speakers, counts, found in solved)
+        normalising.require_possible(model, normalise)
+        batches = self._each(model, everyone, True, partial(export.rows, model, normalise=normalise))
         return pa.RecordBatchReader.from_batches(export.schema(model, everyone.type), batches)
+
+    def export_comparison(self, a: str | int, b: str | int) -> pa.RecordBatchReader:
+        """A stream with a row for each speaker: class `a` less class `b`, and whether they are the same."""
+        model, everyone = self.model, self._ids()
+        first, second = (int(model.class_indices(as_ids(label, "the label"))[0]) for label in (a, b))
+        if first == second:
+            raise JemapError(f"a comparison needs two different classes, not {a!r} twice")
+        batches = self._each(model, everyone, True, partial(comparison.rows, model, pair=(first, second)))
+        return pa.RecordBatchReader.from_batches(comparison.schema(model, everyone.type), batches)
 
     def export_discounted(self) -> pa.RecordBatchReader:
         """A stream of the enrolled tokens that count for under half: speaker, label, trust, weight and features."""
@@ -130,42 +158,62 @@ class Profiles(Generic[ModelType]):
 
         return pa.RecordBatchReader.from_batches(schema, batches())
 
-    def to_frame(self) -> Any:
+    def to_frame(self, normalise: str | None = None) -> Any:
         """`export` as a pandas frame."""
-        return export.as_frame(self.export())
+        return export.as_frame(self.export(normalise))
+
+    def compare(self, a: str | int, b: str | int) -> Any:
+        """`export_comparison` as a pandas frame."""
+        return export.as_frame(self.export_comparison(a, b))
 
     def discounted(self) -> Any:
         """`export_discounted` as a pandas frame."""
         return export.as_frame(self.export_discounted())
 
-    def predict(self, x: Any, speakers: Any, *, sessions: Any = None) -> np.ndarray:
+    def predict(self, x: Any, speakers: Any, *, sessions: Any = None, covariates: Any = None) -> np.ndarray:
         """Each token's likeliest class."""
-        model, verdicts = self._classify(x, speakers, sessions)
+        model, verdicts = self._classify(x, speakers, Context(sessions, None, covariates))
         return model.classes[arrow.to_numpy(verdicts.predicted.indices)]
 
-    def predict_proba(self, x: Any, speakers: Any, *, sessions: Any = None) -> Float[np.ndarray, "N C"]:
-        return self._classify(x, speakers, sessions, probabilities=True)[1].probabilities  # type: ignore[return-value]
+    def predict_proba(
+        self, x: Any, speakers: Any, *, sessions: Any = None, covariates: Any = None
+    ) -> Float[np.ndarray, "N C"]:
+        return self._classify(x, speakers, Context(sessions, None, covariates), probabilities=True)[
+            1
+        ].probabilities  # type: ignore[return-value]
 
     def decide(
-        self, x: Any, speakers: Any, costs: Any = None, *, reject: float | None = None, sessions: Any = None
+        self,
+        x: Any,
+        speakers: Any,
+        costs: Any = None,
+        *,
+        reject: float | None = None,
+        sessions: Any = None,
+        covariates: Any = None,
     ) -> np.ndarray:
         """Each token's class of least expected cost, or None where it costs least to decline.
 
         `costs` is {decision: {true class: cost}}, where one more decision may be "undecidable", or an
         array in the order of the classes. `reject` is the cost of declining if every error costs 1.
         """
-        model, verdicts = self._classify(x, speakers, sessions, costs, reject)
+        model, verdicts = self._classify(x, speakers, Context(sessions, None, covariates), costs, reject)
         return named(arrow.to_numpy(verdicts.predicted.indices, len(model.classes)), model.classes.tolist())
 
     def surprise(
-        self, x: Any, labels: Any, speakers: Any, *, sessions: Any = None
+        self, x: Any, labels: Any, speakers: Any, *, sessions: Any = None, covariates: Any = None
     ) -> Float[np.ndarray, " N"]:
         """The chance that a token of this speaker and class lies farther out: small for an outlier.
 
         For a token with no label, it is the chance that one of any class lies farther from them all.
         """
         with self._reading(speakers := reusable(speakers)) as (model, cells):
-            if isinstance((tokens := model.tokens(x, labels, speakers, sessions=sessions)).labels, Soft):
+            if isinstance(
+                (
+                    tokens := model.tokens(x, labels, speakers, sessions=sessions, covariates=covariates)
+                ).labels,
+                Soft,
+            ):
                 raise JemapError("surprise needs a label for a token, or none, and not probabilities")
             return classification.surprise(model, cells, tokens)
 
@@ -181,7 +229,15 @@ class Profiles(Generic[ModelType]):
         return self._classify_stream(model, batches, costs, probabilities)
 
     def update(
-        self, x: Any, labels: Any, speakers: Any, weights: Any = None, *, sessions: Any = None
+        self,
+        x: Any,
+        labels: Any,
+        speakers: Any,
+        weights: Any = None,
+        *,
+        sessions: Any = None,
+        words: Any = None,
+        covariates: Any = None,
     ) -> None:
         """Learn from more tokens, each counted `weights` times.
 
@@ -189,7 +245,7 @@ class Profiles(Generic[ModelType]):
         all; or it is class probabilities, as a (tokens, C) matrix or a frame with a column a class.
         """
         # Lazily, so that bad input on one process is raised where the others hear of it.
-        tokens = partial((model := self.model).tokens, sessions=sessions)
+        tokens = partial((model := self.model).tokens, sessions=sessions, words=words, covariates=covariates)
         self._enrol(model, map(tokens, [x], [labels], [speakers], [weights]))
 
     def enrol(self, batches: Iterable[Tokens]) -> None:
@@ -197,11 +253,21 @@ class Profiles(Generic[ModelType]):
         self._enrol(self.model, map(private, batches))
 
     def remove(
-        self, x: Any, labels: Any, speakers: Any, weights: Any = None, *, sessions: Any = None
+        self,
+        x: Any,
+        labels: Any,
+        speakers: Any,
+        weights: Any = None,
+        *,
+        sessions: Any = None,
+        words: Any = None,
+        covariates: Any = None,
     ) -> None:
         """Take tokens back, as they were given, with their weights after any decay."""
         with self._changing(speakers := reusable(speakers)) as (model, cells):
-            tokens = model.tokens(x, labels, speakers, weights, sessions=sessions)
+            tokens = model.tokens(
+                x, labels, speakers, weights, sessions=sessions, words=words, covariates=covariates
+            )
             removal.remove(model, cells, list(enrolment.shares_of(model, [tokens])))
 
     def decay(self, factor: float, speakers: Any = None) -> None:
@@ -340,13 +406,13 @@ class Profiles(Generic[ModelType]):
         self,
         x: Any,
         speakers: Any,
-        sessions: Any,
+        context: Context,
         costs: Any = None,
         reject: float | None = None,
         probabilities: bool = False,
     ) -> tuple[ModelType, Verdicts]:
         with self._reading(speakers := reusable(speakers)) as (model, cells):
-            tokens = model.tokens(x, None, speakers, sessions=sessions)
+            tokens = model.tokens(x, None, speakers, **context._asdict())
             costs = costs_of(model.classes.tolist(), costs, reject)
             return model, classification.classify(model, cells, tokens, costs, probabilities)
 
@@ -401,16 +467,24 @@ class Profiles(Generic[ModelType]):
             start += len(some)
         return whole
 
-    def _solved(
-        self, model: Population, ids: pa.Array, variances: bool
-    ) -> Iterator[tuple[pa.Array, Float[np.ndarray, "P C"], Posterior]]:
-        """The ids of those who still have a profile, and their counts and posteriors."""
+    def _each(
+        self,
+        model: Population,
+        ids: pa.Array,
+        variances: bool,
+        result: Callable[[pa.Array, Evidence, Rows], Result],
+    ) -> Iterator[Result]:
+        """For those who still have a profile, as many at a time as fit easily in memory."""
         for some in self._slices(_at_once(model, variances), ids):
             with self._reading_as(model, some) as cells:
-                present = (rows := cells.find(some)) >= 0
-                evidence = Evidence.of(model, cells, rows := rows[present])
-                found = evidence.counts(rows), evidence.posterior(rows, variances)
-            yield some.filter(arrow.from_numpy(present)), *found
+                if not (present := (rows := cells.find(some)) >= 0).any():
+                    continue
+                found = result(
+                    some.filter(arrow.from_numpy(present)),
+                    Evidence.of(model, cells, rows[present]),
+                    rows[present],
+                )
+            yield found
 
     def _everyone(self, variances: bool) -> Posterior:
         """Remembered until the profiles change, so that `profiles.means[i]` in a loop solves once."""
@@ -424,7 +498,7 @@ class Profiles(Generic[ModelType]):
 
 
 def _renumbered(cells: Cells, speakers: Ids, old: Population, new: Population) -> Cells:
-    rows, copy = np.unique(cells.find(speakers)), Cells(len(new.classes), new.width, cells.part)
+    rows, copy = np.unique(cells.find(speakers)), new.new_cells(cells.part)
     copy.merge(cells, *correspondence(old, new), only=rows[rows >= 0])
     return copy
 

@@ -195,7 +195,9 @@ def _columns(X: Any, speaker: int, session: int | None) -> tuple[Any, Ids, Ids |
     if names:
         x = {name: X[name] for position, name in enumerate(names) if position not in taken}
     else:
-        x = check_array(np.delete(X, taken, axis=1), dtype=[np.float64, np.float32])
+        x = check_array(
+            np.delete(X, taken, axis=1), dtype=[np.float64, np.float32], ensure_all_finite="allow-nan"
+        )
     return (
         x,
         _speakers(_column(X, speaker)),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import count
 from typing import Any, TypeVar
 
 from jemap.errors import JemapError
@@ -38,11 +39,14 @@ def ahead(items: Iterable[T]) -> Iterator[T]:
 def behind() -> Iterator[Callable[[Callable[[], None], int], None]]:
     """Gives `later(task, numbers)`. Tasks run in order, large ones on a thread, and end with the block."""
     running: list[Future[None]] = []
+    turns = count()
 
     def later(task: Callable[[], None], numbers: int) -> None:
         while running:
             running.pop().result()
-        if numbers < _WORTH_A_THREAD:
+        if numbers < _WORTH_A_THREAD or not next(
+            turns
+        ):  # a new thread is slow at first, and one task may be all
             task()
         else:
             running.append(thread.submit(task))

@@ -14,10 +14,14 @@ from jemap.core.scoring import has_room_for_table
 from jemap.costs import class_probabilities
 from jemap.distributed import Team, current
 from jemap.errors import JemapError
+from jemap.gathering import Contexts, column_means
+from jemap.learn.study import Studied
 from jemap.model import Model
 from jemap.population import numbered_features
+from jemap.tables.features import WORD
 from jemap.tables.frames import as_corpus
 from jemap.tables.inputs import (
+    Context,
     check,
     describe,
     hard_labels,
@@ -26,9 +30,9 @@ from jemap.tables.inputs import (
     private,
 )
 from jemap.tables.keys import KeyIndex
-from jemap.tables.loose import session_keys
+from jemap.tables.loose import group_keys
 from jemap.tables.names import Ids, Names, common_type, holders, spelled
-from jemap.tables.scales import rescale, scale_named
+from jemap.tables.scales import mixes, rescale, scale_named
 from jemap.tables.spill import Shelf
 from jemap.tables.tokens import Columns, Tokens
 
@@ -39,6 +43,8 @@ def fit(
     speakers: Any,
     *,
     sessions: Any = None,
+    words: Any = None,
+    covariates: Any = None,
     hyperprior: float | str | None = "auto",
     noise: str = "auto",
     class_probs: Any = None,
@@ -53,6 +59,8 @@ def fit(
             holds `labels` or `speakers` too, columns that plainly are no measurements are passed over.
         labels, speakers: a string or an integer for each token.
         sessions: likewise, each token's recording session. The fit learns how much of a speaker carries over.
+        words: likewise each token's word, so that repeats count for less. By default, a frame's column `word`.
+        covariates: a frame or dict with a row for each token, of numbers or text. They may be speakers' or tokens'.
         hyperprior: how many speakers' worth of pull S0 gets towards its structured centre. "auto"
             chooses on held-out speakers, and None is plain maximum likelihood.
         noise: "tied" for one token covariance, "class" for one a class, or "auto" for between the two.
@@ -64,9 +72,17 @@ def fit(
     Under `jax.distributed`, each process gives its share of the tokens, and all get the same model.
     """
     with current().together():
-        tokens, features, notes = as_corpus(x, labels, speakers, sessions)
+        tokens, features, notes = as_corpus(x, labels, speakers, Context(sessions, words, covariates))
+    word = name_of(words) or (None if tokens.words is None else WORD)
     speaker = name_of(speakers)
-    columns = Columns(features, (speaker,) if speaker else (), name_of(labels), name_of(sessions))
+    columns = Columns(
+        features,
+        (speaker,) if speaker else (),
+        name_of(labels),
+        name_of(sessions),
+        word,
+        tuple(tokens.covariates or ()),
+    )
     options = {"hyperprior": hyperprior, "noise": noise, "structure": structure, "progress": progress}
     return _fit([tokens], columns, class_probs, scale, options, notes)
 
@@ -99,10 +115,10 @@ def _fit(
 ) -> Model:
     team, classes, speakers, kept = current(), Names(), Names(), []
     features: tuple[str, ...] = ()
-    sittings = KeyIndex()  # a speaker and a session
+    sittings, contexts = KeyIndex(), Contexts()  # a sitting is a speaker and a session
     with team.together(), closing(Shelf()) as shelf:
         scale_named(scale)
-        settings = learn.Settings(**options)
+        settings = learn.Settings(**options, tracks=bool(columns.time))
         # In step, so that a process that meets bad input stops the others at once.
         purpose = f"fitting with {settings}, {scale}, {class_probs}"
         for tokens in filter(None, team.in_step(stream, purpose)):
@@ -113,7 +129,7 @@ def _fit(
                 learn.check_size(len(classes), tokens.x.shape[1])
                 x = rescale(tokens.x, scale, features, describe(tokens))
                 owners = _numbered(sittings, speakers.add(tokens.speakers), tokens.sessions)
-                kept.append([shelf.put(array) for array in (x, labels, owners)])
+                kept.append([shelf.put(array) for array in (x, labels, owners, contexts.add(tokens, x))])
         columns, width = _agreed(columns, features, team)
         # Sorted, so that the model does not depend on the order of the rows.
         (names, ranks), (_, places) = _sorted(classes, team), _sorted(speakers, team, as_text=True)
@@ -123,35 +139,32 @@ def _fit(
             class_probs = class_probabilities(class_probs, names.to_pylist())
 
         def batches() -> Iterator[learn.Batch]:
-            for x, labels, owners in kept:
+            for x, labels, owners, _ in kept:
                 yield learn.Batch(np.asarray(x[:], np.float64), ranks[labels[:]], places[owners[:]])
 
         with np.errstate(divide="ignore"):
             zero = float(scale_named(scale).forward(np.zeros(())))
         corpus = learn.Corpus(batches, len(people), len(names), width, team, zero, people if named else None)
-        found = learn.learn(corpus, settings)
+        covariates, is_study = contexts.agreed(team, with_words=not settings.plain)
+        if is_study:
+            studied = contexts.learn(corpus, (part[-1][:] for part in kept), covariates, features, settings)
+        else:
+            studied = Studied(learn.learn(corpus, settings), None, None)
+        found = studied.fit
+        fill = column_means(corpus) if mixes(found.projection) else None
     class_probs = found.frequencies if class_probs is None else class_probs
     scoring = "table" if not settings.plain and has_room_for_table(found.prior) else "exact"
     report = found.report._replace(notes=notes + found.report.notes)
-    return Model(
-        found.prior,
-        names,
-        class_probs,
-        columns,
-        scale,
-        found.projection,
-        report,
-        scoring,
-        found.token_model,
-        found.carry_over,
-    )
+    columns = columns._replace(word=columns.word if studied.word_share is not None else None)
+    learned = found.token_model, found.carry_over, studied.word_share, studied.effects, fill
+    return Model(found.prior, names, class_probs, columns, scale, found.projection, report, scoring, *learned)
 
 
 def _numbered(
     sittings: KeyIndex, speakers: Int[np.ndarray, " N"], sessions: Ids | None
 ) -> Int[np.ndarray, " N"]:
     """Each token's sitting."""
-    keys = np.column_stack([speakers, session_keys(sessions, len(speakers))])
+    keys = np.column_stack([speakers, group_keys(sessions, len(speakers))])
     return sittings.add(keys.astype(np.uint64))
 
 
@@ -170,11 +183,11 @@ def _agreed(columns: Columns, features: tuple[str, ...], team: Team) -> tuple[Co
     found = [theirs for theirs in everyone if theirs[0]]
     if not found:
         raise JemapError("there are no tokens to fit on")
-    first, (named, speaker, *others) = found[0]
+    first, given = found[0]
     for other, _ in found:
         if tuple(other) != tuple(first):
             raise JemapError(f"the processes' features differ: {listed(first)} and {listed(other)}")
-    return Columns(named and tuple(named), tuple(speaker), *others), len(first)
+    return Columns._make(tuple(one) if isinstance(one, list) else one for one in given), len(first)
 
 
 def _sorted(names: Names, team: Team, as_text: bool = False) -> tuple[pa.Array, Int[np.ndarray, " N"]]:

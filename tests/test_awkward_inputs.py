@@ -99,10 +99,10 @@ def test_ids_and_labels_stay_distinct_and_as_typed(labels):
 
 def test_a_missing_measurement_is_never_zero():
     fit_and_adapt(corpus())
-    complete = run("export", "p.jemap").stdout
+    complete = jemap.load("p.jemap").means
     messages = fit_and_adapt([*corpus(), ["s0", "a", "", 20], ["s1", "b", 14, "--undefined--"]])
-    assert "Left out 2 rows" in messages
-    assert run("export", "p.jemap").stdout == complete
+    assert "u in 1, v in 1" in messages
+    assert 0 < np.abs(jemap.load("p.jemap").means - complete).max() < 0.5
 
 
 def test_a_class_missing_from_a_training_fold():

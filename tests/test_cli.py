@@ -67,13 +67,13 @@ def test_classify_writes_a_row_for_each_row_in_order(monkeypatch):
     rows = [[f"w{n}", *ROWS[n]] for n in rng.permutation(len(ROWS))]
     gaps = [*range(20, 50), 99]
     for n in gaps:
-        rows[n][3] = ""
+        rows[n][3:] = "", ""
     rows[0][1], rows[1][2] = "stranger", ""
     write(Path("mixed.csv"), rows, ["word", "speaker", "label", "u", "v"])
     assert "1 token had a speaker with no profile" in run("classify", "p.jemap", "mixed.csv").stderr
     found = table("classify", "p.jemap", "mixed.csv", "--keep", "word,v")
     assert [(row["word"], row["speaker"], row["label"]) for row in found] == [tuple(row[:3]) for row in rows]
-    assert column(found, "v").tolist() == [row[4] for row in rows]
+    assert [row["v"] and float(row["v"]) for row in found] == [row[4] for row in rows]
     assert [n for n, row in enumerate(found) if not row["predicted"]] == gaps
     assert found[1]["surprise"] == ""
     usable = [row for row in rows if row[3] != ""]

@@ -263,8 +263,8 @@ def test_what_is_masked_is_missing():
         np.ma.masked_equal(np.float32(x), np.float32(x[0, 1])),
     ):
         for given in (masked, list(masked), dict(zip(["F1", "F2", "F3"], masked.T, strict=True))):
-            with pytest.raises(JemapError, match="'F2' is missing or NaN in row 0"):
-                model().adapt(given, labels, speakers)
+            expected = model().adapt(masked.filled(np.nan), labels, speakers).means
+            np.testing.assert_allclose(model().adapt(given, labels, speakers).means, expected, rtol=1e-6)
     with pytest.raises(JemapError, match="row 0 has no speaker"):
         model().adapt(x, labels, np.ma.array(speakers, mask=first))
     assert model().tokens(x, np.ma.array(labels, mask=first), speakers).labels.to_pylist() == [

@@ -128,7 +128,7 @@ def test_bad_input_names_its_cause():
         jemap.evaluate(x, labels, speakers, methods=["mllr"])
     with pytest.raises(JemapError, match="2 folds"):
         jemap.evaluate(x, labels, speakers, folds=1)
-    x[200, 1] = np.nan
+    x[200, 1] = np.inf
     with pytest.raises(JemapError, match="row 200"):
         jemap.evaluate(x, labels, speakers)
 

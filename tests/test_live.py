@@ -117,7 +117,7 @@ def test_scales_projections_and_named_features_apply():
         (lambda live: live.observe([1, 2, 3], "x"), "does not know the label 'x'"),
         (lambda live: live.retract([1, 2, 3], None), "not among their latest unlabelled"),
         (lambda live: live.observe([1, 2, 3], np.nan), "one label"),
-        (lambda live: live.observe([1, np.nan, 3], "e"), f"{FEATURES[1]!r} is missing"),
+        (lambda live: live.observe([1, np.inf, 3], "e"), f"{FEATURES[1]!r} is inf"),
         (lambda live: live.observe([1, 2], "e"), "2 features"),
         (lambda live: live.observe([1, 2, 3], "e", -1), "weight must be"),
         (lambda live: live.observe([1, 2, 3], "e", [1, 2, 3]), "one weight"),

@@ -133,11 +133,10 @@ X, TWO = np.ones((2, 3)), ["a", "b"]
     [
         (lambda: model().predict(np.ones((2, 2))), "2 features, and the model 3"),
         (lambda: model().predict(np.ones(3)), r"not shape \(3,\)"),
-        (lambda: model().predict([[1, 2, 3], [1, np.nan, 3]]), "'F2' is missing or NaN in row 1"),
+        (lambda: model().predict([[1, 2, 3], [1, np.inf, 3]]), "'F2' is inf in row 1"),
         (lambda: model().predict([[1, 2, np.inf]]), "'F3' is inf"),
         (lambda: model().predict([[1, 2, "x"]]), "must be real numbers"),
         (lambda: model().predict(X * 1j), "must be real numbers"),
-        (lambda: model().predict(pa.table({"F1": [1], "F2": [None], "F3": [1]})), "'F2' is missing"),
         (lambda: model().predict(pd.DataFrame({"F1": [1], "F2": ["?"], "F3": [1]})), "column 'F2'"),
         (lambda: model().predict({"F1": [1], "F3": [1]}), "no column 'F2'"),
         (

@@ -185,7 +185,7 @@ X = np.ones((2, 3))
     ("call", "message"),
     [
         (lambda p: p.update(X, ["e", "x"], "new"), "does not know the label 'x'"),
-        (lambda p: p.update(X * [[1], [np.nan]], "e", ["new", "7"]), r"NaN in row 1 \(speaker '7'\)"),
+        (lambda p: p.update(X * [[1], [np.inf]], "e", ["new", "7"]), r"inf in row 1 \(speaker '7'\)"),
         (lambda p: p.enrol([*batches(sample()), model().tokens(X * np.inf, "e", "new")]), "is inf"),
         (lambda p: p.update(X, "e", "new", [1, -1]), "weights must be finite and not negative"),
         (

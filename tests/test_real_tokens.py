@@ -112,14 +112,13 @@ def test_the_discounted_tokens_are_listed():
     )
 
 
-def test_a_zero_for_a_lost_value_counts_for_nothing():
-    enrol = newcomers(2)[0]
-    lost = enrol.part(slice(40))._replace(x=enrol.x[:40] * [1, 0, 1, 1])
-    profiles = model().adapt(*enrol)
-    expected = means_of(profiles)
-    profiles.update(*lost)
-    profiles.update(lost.x, None, lost.speakers)
-    np.testing.assert_allclose(means_of(profiles), expected, atol=1e-9)
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_zero_for_a_lost_value_is_missing(labelled):
+    x, labels, speakers = newcomers(2)[0].part(slice(40))
+    zero, missing = (
+        model().adapt(x * [1, lost, 1, 1], labels if labelled else None, speakers) for lost in (0, np.nan)
+    )
+    np.testing.assert_array_equal(zero.means, missing.means)
 
 
 def mixed(seed):

@@ -118,10 +118,11 @@ def test_a_pipe_and_a_compressed_file(tables, tmp_path):
     assert listed(Tables([pipe])) == EXPECTED
 
 
-def test_missing_values_are_left_out_and_counted(tables):
+def test_missing_values_are_counted(tables):
     source = tables(CLEAN + "a,b,,1\na,b,--undefined--,NA\na,b,1,?\na,,1,2\n,b,1,2\n")
-    assert listed(source) == EXPECTED
-    assert source.left_out == {"with no f1": 2, "with no f2": 1, "with no label": 1, "with no speaker": 1}
+    np.testing.assert_equal(listed(source), [*EXPECTED, ("a", "b", np.nan, 1), ("a", "b", 1, np.nan)])
+    assert source.left_out == {"with no features": 1, "with no label": 1, "with no speaker": 1}
+    assert source.lacking == {"f1": 1, "f2": 1}
 
 
 def test_a_row_with_only_an_unused_cell_is_not_blank(tables):
@@ -223,8 +224,8 @@ def test_parquet_list_columns(tables, monkeypatch, kind):
     assert tables(table).columns.features == ("v[0]", "v[1]")
     source = tables(table, features=("v", "w"))
     assert source.columns.features == ("v[0]", "v[1]", "w")
-    assert listed(source) == [(1, " a", 1, 2, 7), (3, "'=c", 3, 4, 8), (5, "e", 5, 6, 9)]
-    assert source.left_out["with no v"] == 2
+    assert listed(source)[::2] == [(1, " a", 1, 2, 7), (3, "'=c", 3, 4, 8), (5, "e", 5, 6, 9)]
+    np.testing.assert_equal(listed(source)[1::2], [(2, "b", 0, np.nan, 0), (4, "d", np.nan, np.nan, 0)])
 
 
 FORMULAS = ["=1+1", "+A1", "-x", "@SUM(A1)", "'=already", '=a,"b"']
@@ -308,14 +309,20 @@ USERS_FILES = {
 def test_files_as_their_users_saved_them(shared, name):
     encoding, delimiter, above, speaker, label, features = USERS_FILES[name]
     path, features = shared / "files" / name, features.split()
-    expected = [
-        (row[speaker] if speaker else path.stem, row[label], *(float(row[each]) for each in features))
+    rows = [
+        (
+            row[speaker] if speaker else path.stem,
+            row[label],
+            *(float(row[each].replace("--undefined--", "") or "nan") for each in features),
+        )
         for row in csv.DictReader(path.read_text(encoding).splitlines()[above:], delimiter=delimiter)
-        if all(row[each] not in ("", "--undefined--", "nan") for each in (label, *features))
     ]
-    selection = Selection(() if speaker else ("@file",), features=tuple(map(str.lower, features)))
+    expected = [row for row in rows if row[1] and not np.isnan(row[2:]).all()]
+    selection = Selection(
+        () if speaker else ("@file",), features=tuple(map(str.lower, features)), time="none"
+    )
     assert len(expected) > 10
-    assert listed(Tables([path], selection)) == expected
+    np.testing.assert_equal(listed(Tables([path], selection)), expected)
 
 
 def test_corpora_need_no_options(shared):

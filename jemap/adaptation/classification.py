@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, Float, Int
 
-from jemap.adaptation.weighing import Evidence
+from jemap.adaptation.evidence import Evidence
 from jemap.core.decision import ANY_CLASS, Costs
 from jemap.core.token_model import NEAREST, OWN
 from jemap.groups import Groups
@@ -17,7 +17,8 @@ from jemap.population import Population
 from jemap.tables import arrow
 from jemap.tables.cells import Cells
 from jemap.tables.inputs import check, describe
-from jemap.tables.loose import session_keys
+from jemap.tables.keys import distinct
+from jemap.tables.loose import group_keys
 from jemap.tables.spill import Regrouper, Shelf
 from jemap.tables.tokens import Soft, Tokens
 
@@ -35,7 +36,7 @@ class Verdicts(NamedTuple):
 class Encoded(NamedTuple):
     rows: Int[np.ndarray, " N"]  # of the speakers in the cells, or -1
     sessions: Float[np.ndarray, " N"]
-    x: Float[np.ndarray, "N D"]  # in the model's coordinates
+    x: Float[np.ndarray, "N D+Q"]  # in the model's coordinates, and then the design
     labels: Int[np.ndarray, " N"]
 
 
@@ -84,8 +85,9 @@ def classify_each(
 def _encode(model: Population, cells: Cells, tokens: Tokens) -> Encoded:
     check(tokens)
     x = model.project(model.rescale(tokens.x, describe(tokens)))
+    x = np.column_stack([x, design]) if (design := model.design(tokens)).size else x
     labels = model.class_indices(None if isinstance(tokens.labels, Soft) else tokens.labels, len(x))
-    sessions = session_keys(None if model.pools_sessions else tokens.sessions, len(x))
+    sessions = group_keys(None if model.pools_sessions else tokens.sessions, len(x))
     with cells.lock:
         return Encoded(cells.find(tokens.speakers), sessions, x, labels.astype(np.int32, copy=False))
 
@@ -94,15 +96,30 @@ def _judge(
     model: Population, cells: Cells, costs: Costs, keep_probabilities: bool, tokens: Encoded
 ) -> list[np.ndarray]:
     """Decisions, top probabilities, surprise, known, all probabilities."""
+    if np.isnan(tokens.x.sum()) and not (lacking := np.isnan(tokens.x).any(1)).all():
+        # Only the tokens that lack features need leave the device.
+        parts = [Encoded._make(column[rows] for column in tokens) for rows in (~lacking, lacking)]
+        found, order = (
+            [_judge(model, cells, costs, keep_probabilities, part) for part in parts],
+            lacking.argsort(kind="stable"),
+        )
+        return [np.concatenate(columns)[order.argsort()] for columns in zip(*found, strict=True)]
     rows, sessions, x, labels = tokens
-    sittings = rows
-    if sessions.any():
-        codes = np.unique_inverse(sessions).inverse_indices
-        sittings = np.unique_inverse(rows * len(rows) + codes * (rows >= 0)).inverse_indices
-    groups, columns = Groups.of(sittings), cells.classes * keep_probabilities
-    first = groups.order[groups.starts]
+    groups = Groups.of(distinct(rows, sessions * (rows >= 0))[1] if sessions.any() else rows)
+    first, columns = groups.order[groups.starts], cells.classes * keep_probabilities
     with cells.lock:
         evidence = Evidence.of(model, cells, np.unique(rows[first]))
+        if (
+            model.covariates
+        ):  # a speaker's means go with the covariates in their profile, if they have any tokens
+            heard = np.zeros(len(rows), bool)
+            heard[groups.order] = np.repeat(evidence.has_tokens(rows[first]), groups.sizes)
+            stored = np.pad(evidence.design(rows), [(0, 0), (x.shape[1] - cells.design, 0)])
+            x = np.where(
+                heard[:, None] & np.pad(model.covariates.of_speaker, (x.shape[1] - cells.design, 0)),
+                stored,
+                x,
+            )
         known = evidence.known(groups._replace(ids=np.arange(len(first))), rows[first], sessions[first])
         decisions, top, distances, kept = anywhere.classify(
             model.classifier, known, x, labels, costs, columns

@@ -4,11 +4,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jemap.adaptation.enrolment import Shares
-from jemap.adaptation.settling import by_session
+from jemap.adaptation.settling import by_group
 from jemap.errors import JemapError
 from jemap.population import Population
 from jemap.tables.cells import Cells
-from jemap.tables.keys import KeyIndex, Keys, hashed
+from jemap.tables.keys import KeyIndex, Keys, as_keys, hashed, patterns
 from jemap.tables.loose import FOLDED, POOL, TOKEN, TRUSTED, UNNAMED, Loose
 from jemap.tables.names import Names
 
@@ -17,7 +17,7 @@ ROUNDING = 1e-12  # of a count, which is all that is left of it once it is taken
 
 def remove(model: Population, cells: Cells, stream: list[Shares]) -> None:
     """Or raise, and change nothing."""
-    taken = Cells(cells.classes, cells.width)
+    taken = cells.emptied()
     places = [taken.admit(shares.speakers) for shares in stream]
     rows = cells.require(taken.names.take(taken.rows))
     loose, named = cells.loose_of(rows), []
@@ -33,10 +33,16 @@ def remove(model: Population, cells: Cells, stream: list[Shares]) -> None:
                 f"a token of speaker {taken.names.take(owner)[0].as_py()!r} needs a label or class probabilities: "
                 "it is not among their latest unlabelled tokens"
             )
-        unnamed = tokens.take(tokens.sessions == UNNAMED)
+        plain = (
+            (tokens.sessions == UNNAMED)
+            & (tokens.words == UNNAMED)
+            & ~np.isnan(tokens.x).any(1)
+            & (not cells.design)
+        )
+        unnamed = tokens.take(plain)
         taken.add(taken.slots(unnamed.owners, unnamed.labels), unnamed.x, unnamed.weights)
-        named.append(tokens.take(tokens.sessions != UNNAMED))
-    loose = _from_sessions(model, taken.names, loose, Loose.joined(loose.take(rows[:0]), *named))
+        named.append(tokens.take(~plain))
+    loose = _from_groups(model, taken.names, loose, Loose.joined(loose.take(rows[:0]), *named))
     for _, (owners, labels, slots) in taken.blocks(2**62, 2**62):
         theirs = cells.slots(rows[owners], labels)
         cells.totals[theirs] = _left(
@@ -48,8 +54,8 @@ def remove(model: Population, cells: Cells, stream: list[Shares]) -> None:
 def _folded(loose: Loose, tokens: Loose) -> Loose:
     """A session that a speaker no longer has is among the folded ones."""
     index = KeyIndex()
-    index.add(_words(loose.owners, loose.sessions))
-    gone = (index.find(_words(tokens.owners, tokens.sessions)) < 0) & (tokens.sessions != UNNAMED)
+    index.add(as_keys(loose.owners, loose.sessions))
+    gone = (index.find(as_keys(tokens.owners, tokens.sessions)) < 0) & (tokens.sessions != UNNAMED)
     return tokens._replace(sessions=np.where(gone, FOLDED, tokens.sessions))
 
 
@@ -70,12 +76,14 @@ def _from_loose(loose: Loose, tokens: Loose) -> tuple[Loose, Float[np.ndarray, "
 
 def _keys(tokens: Loose) -> Keys:
     """Less the last bits, in which two machines' logarithms may differ."""
-    bits = np.ascontiguousarray(tokens.x + 0.0).view(np.uint64) + np.uint64(1 << 7) >> np.uint64(8)
-    return np.column_stack([hashed(bits), _words(tokens.owners, tokens.sessions, tokens.labels)])
+    bits = np.ascontiguousarray(np.nan_to_num(tokens.x) + 0.0).view(np.uint64) + np.uint64(
+        1 << 7
+    ) >> np.uint64(8)
+    return np.column_stack([hashed(bits), _groups(tokens)])
 
 
-def _words(*columns: np.ndarray) -> Keys:
-    return np.column_stack(columns).astype(np.int64).view(np.uint64)
+def _groups(loose: Loose) -> Keys:
+    return as_keys(loose.owners, loose.sessions, loose.labels, loose.words, patterns(loose.x))
 
 
 def _from_pools(loose: Loose, tokens: Loose) -> tuple[Loose, Float[np.ndarray, " N"]]:
@@ -84,6 +92,7 @@ def _from_pools(loose: Loose, tokens: Loose) -> tuple[Loose, Float[np.ndarray, "
     for row in np.flatnonzero((loose.kinds == POOL) & (loose.labels >= 0)):
         mine = (tokens.kinds == TOKEN) & (tokens.sessions == loose.sessions[row])
         mine &= (tokens.owners == loose.owners[row]) & (tokens.labels == loose.labels[row])
+        mine &= (np.isnan(tokens.x) == np.isnan(loose.x[row])).all(1)
         if (left := loose.weights[row] - weights[mine].sum()) > -1e3 * ROUNDING * loose.weights[row]:
             total = loose.weights[row] * loose.x[row] - weights[mine] @ tokens.x[mine]
             loose.weights[row] = left * (left > 1e3 * ROUNDING * loose.weights[row])
@@ -91,16 +100,16 @@ def _from_pools(loose: Loose, tokens: Loose) -> tuple[Loose, Float[np.ndarray, "
     return loose, weights
 
 
-def _from_sessions(model: Population, names: Names, loose: Loose, tokens: Loose) -> Loose:
-    """What is left of the loose rows, once these tokens are out of their sessions' averages."""
+def _from_groups(model: Population, names: Names, loose: Loose, tokens: Loose) -> Loose:
+    """What is left of the loose rows, once these tokens are out of their groups' averages."""
     if not len(tokens.x):
         return loose
-    tokens = by_session(tokens._replace(kinds=np.full(len(tokens.x), TRUSTED)), len(model.classes))
+    tokens = by_group(tokens._replace(kinds=np.full(len(tokens.x), TRUSTED)))
     index, trusted = KeyIndex(), np.flatnonzero(loose.kinds == TRUSTED)
-    index.add(_words(tokens.owners, tokens.sessions, tokens.labels))
-    places = index.find(_words(loose.owners, loose.sessions, loose.labels)[trusted])
+    index.add(_groups(tokens))
+    places = index.find(_groups(loose)[trusted])
     rows, places = trusted[places >= 0], places[places >= 0]
-    before, minus = np.zeros((len(tokens.x), 1 + model.width)), _totals(tokens)
+    before, minus = np.zeros((len(tokens.x), 1 + tokens.x.shape[1])), _totals(tokens)
     before[places] = _totals(loose.take(rows))
     left = _left(model, names, tokens.owners, tokens.labels, before, minus)[places]
     weights, x = loose.weights.copy(), loose.x.copy()
@@ -124,7 +133,9 @@ def _left(
     emptied = left[:, 0] <= ROUNDING * before[:, 0]
     # A cell with no tokens left has no sum left either, to within rounding, unless they were other tokens.
     spread = np.sqrt(np.linalg.diagonal(model.prior.noise))[labels]
-    foreign = (np.abs(model.project(left[:, 1:])) > 1e-3 * before[:, :1] * spread).any(axis=1)
+    foreign = (np.abs(model.project(left[:, 1 : 1 + model.width])) > 1e-3 * before[:, :1] * spread).any(
+        axis=1
+    )
     excess = left[:, 0] < -1e3 * ROUNDING * before[:, 0]
     for cell in np.flatnonzero(excess | (emptied & foreign))[:1]:
         cause = f"only {before[cell, 0]:g} were added" if excess[cell] else "they are not the ones added"

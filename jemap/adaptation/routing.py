@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from jemap.adaptation.enrolment import Shares, add_summed
-from jemap.adaptation.settling import by_session
+from jemap.adaptation.settling import by_group
 from jemap.distributed import Team
 from jemap.errors import JemapError
 from jemap.population import Population
@@ -33,7 +33,7 @@ def own_part(cells: Cells, team: Team) -> Cells:
         )
     if cells.part == part:
         return cells
-    kept = Cells(cells.classes, cells.width, part)
+    kept = cells.emptied(part)
     kept.merge(cells, only=mine)
     return kept
 
@@ -43,8 +43,8 @@ def routed(model: Population, stream: Iterable[Shares], team: Team) -> Iterator[
     purpose = "adapting"
     _require_one_model(model, team)
     for shares in team.in_step(stream, purpose):
-        cells = Cells(len(model.classes), model.width)
-        rows, *columns = _summed(cells, shares) if shares else _nothing(model.width)
+        cells = model.new_cells()
+        rows, *columns = _summed(cells, shares) if shares else _nothing(cells)
         keys = cells.names.keys[rows]
         kind = common_type(team.gather(cells.names.type_name, purpose))
         keys, *columns = team.send(holders(keys, team.size), [keys, *columns], purpose)
@@ -54,21 +54,23 @@ def routed(model: Population, stream: Iterable[Shares], team: Team) -> Iterator[
 def _summed(cells: Cells, shares: Shares) -> tuple[np.ndarray, ...]:
     """The columns of shares with the same effect, and rows for speakers: a cell stands as its average token."""
     rows = cells.admit(shares.speakers)
-    add_summed(cells, rows, shares)
+    add_summed(cells, rows, shares, summed := shares.summed(cells))
     ((_, (owners, labels, slots)),) = cells.blocks(2**62, 2**62)
-    totals, loose = cells.totals[slots], by_session(shares.as_loose(rows, ~shares.summed), cells.classes)
+    totals, loose = cells.totals[slots], by_group(shares.as_loose(rows, ~summed))
     codes = np.where((loose.kinds == TOKEN) & (loose.labels >= 0), -2 - loose.labels, loose.labels)
     silent = np.setdiff1d(cells.rows, owners)  # a speaker gets a profile even if their tokens weigh nothing
+    averages = np.pad(totals[:, 1:] / totals[:, :1], [(0, 0), (0, cells.design)])
     parts = [
-        (owners, totals[:, 1:] / totals[:, :1], labels, totals[:, 0], np.full(len(owners), UNNAMED)),
-        (loose.owners, loose.x, codes, loose.weights, loose.sessions),
-        (silent, *_nothing(cells.width, len(silent))[1:]),
+        (owners, averages, labels, totals[:, 0], *np.full((2, len(owners)), UNNAMED)),
+        (loose.owners, loose.x, codes, loose.weights, loose.sessions, loose.words),
+        (silent, *_nothing(cells, len(silent))[1:]),
     ]
     return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _nothing(width: int, size: int = 0) -> tuple[np.ndarray, ...]:
-    return np.zeros(size, np.int64), np.zeros((size, width)), np.zeros(size, np.int64), *np.zeros((2, size))
+def _nothing(cells: Cells, size: int = 0) -> tuple[np.ndarray, ...]:
+    width = cells.width + cells.design
+    return np.zeros(size, np.int64), np.zeros((size, width)), np.zeros(size, np.int64), *np.zeros((3, size))
 
 
 def _require_one_model(model: Population, team: Team) -> None:

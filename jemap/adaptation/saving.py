@@ -126,7 +126,7 @@ def save_copy(
     path: Name, source: Name, model: Population, everyone: Ids, files: np.ndarray, parts: Iterable[Cells]
 ) -> None:
     """Of a store, whose profiles come a few at a time. It may replace an earlier copy that has gained no speaker."""
-    first, names = Cells(len(model.classes), model.width), Names(everyone)
+    first, names = model.new_cells(), Names(everyone)
     first.files, first.names.type = files, everyone.type
     if is_for_a_store(path):
         with closing(Database(path, model.record)) as database, database.transaction():
@@ -187,7 +187,7 @@ def _merged(path: Path, model: Population, cells: Cells, origins: Origins) -> tu
     assert stored is not None
     chosen = _model_to_keep(path, origin, model, stored_model := Population(*record))
     if chosen is model:
-        old, stored = stored, Cells(len(model.classes), model.width)
+        old, stored = stored, model.new_cells()
         stored.merge(old, *correspondence(stored_model, model))
     _apply(path, origin, (model, cells), (chosen, stored))
     return chosen, stored

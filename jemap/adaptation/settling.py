@@ -3,10 +3,10 @@
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jemap.adaptation.weighing import NEGLIGIBLE, blocks, weighed
+from jemap.adaptation.weighing import blocks, by_class, weighed
 from jemap.core.stats import Stats
 from jemap.groups import Groups, Rows
-from jemap.jobs import Known, Unlabelled, anywhere
+from jemap.jobs import Known
 from jemap.population import Population
 from jemap.tables.cells import Cells
 from jemap.tables.loose import FOLDED, MOST_LOOSE, MOST_SESSIONS, POOL, TOKEN, TRUSTED, Loose, Sittings
@@ -17,21 +17,24 @@ STILL_LOOSE = 3 * MOST_LOOSE // 4  # unlabelled tokens, so that the next pooling
 def settle(model: Population, cells: Cells, rows: Rows, earlier: Cells | None = None) -> None:
     """For these distinct speakers, of whom `earlier` may know more."""
     for some, loose in blocks(cells, rows):
-        if not loose.sessions.any() and cells.loose.sizes(some).max() <= MOST_LOOSE:
+        if (
+            not (loose.sessions.any() or (loose.kinds == TRUSTED).any())
+            and cells.loose.sizes(some).max() <= MOST_LOOSE
+        ):
             continue
-        sittings, loose = Sittings.of(len(some), by_session(_folded(len(some), loose), cells.classes))
-        if np.bincount(loose.owners).max() > MOST_LOOSE:
+        sittings, loose = Sittings.of(len(some), by_group(_folded(len(some), loose)))
+        if np.bincount(loose.owners, loose.kinds == TOKEN).max() > MOST_LOOSE:
             loose = _bounded(model, cells, some, sittings, loose, earlier)
         cells.set_loose(some, sittings.restored(loose))
 
 
-def by_session(loose: Loose, classes: int) -> Loose:
-    """With one row for all the trusted tokens of a speaker's session and class."""
+def by_group(loose: Loose) -> Loose:
+    """With one row for all the trusted tokens of a group."""
     if not (trusted := loose.kinds == TRUSTED).any():
         return loose
     speakers, owners = np.unique_inverse(loose.owners)
     sittings, loose = Sittings.of(len(speakers), loose._replace(owners=owners))
-    loose = Loose.joined(loose.take(trusted).averaged(classes, TRUSTED), loose.take(~trusted))
+    loose = Loose.joined(loose.take(trusted).averaged(TRUSTED), loose.take(~trusted))
     return sittings._replace(owners=speakers[sittings.owners]).restored(loose)
 
 
@@ -52,7 +55,7 @@ def _bounded(
         loose.take((loose.labels >= 0) & (loose.kinds != TRUSTED)),
         loose.take(loose.labels < 0),
     )
-    suspicion = np.where(suspect.kinds == POOL, -np.inf, model.screen.suspicion(suspect.x, suspect.labels))
+    suspicion = np.where(suspect.kinds == POOL, -np.inf, model.suspicion(suspect.x, suspect.labels))
     mild = (suspect.kinds == POOL) | (_places(suspect.owners, -suspicion) >= MOST_LOOSE)
     single = unlabelled.kinds == TOKEN
     crowded = np.bincount(unlabelled.owners, single)[unlabelled.owners] > MOST_LOOSE
@@ -61,7 +64,7 @@ def _bounded(
     )
     parts = [
         loose.take(loose.kinds == TRUSTED),
-        suspect.take(mild).averaged(cells.classes, POOL),
+        suspect.take(mild).averaged(POOL),
         suspect.take(~mild),
         unlabelled.take(~old),
     ]
@@ -83,9 +86,11 @@ def _places(owners: Int[np.ndarray, " L"], keys: np.ndarray) -> Int[np.ndarray, 
 
 
 def _known(model: Population, cells: Cells, rows: Rows, labelled: Loose, earlier: Cells | None) -> Stats:
+    """Roughly, as it serves only to pool tokens."""
     known, totals = cells.stats(rows, model.projection), weighed(model, cells, rows, labelled)
-    np.add.at(known.counts, (labelled.owners, labelled.labels), totals[:, 0])
-    np.add.at(known.sums, (labelled.owners, labelled.labels), totals[:, 1:])
+    totals *= ~np.isnan(totals).any(1, keepdims=True)
+    np.add.at(known.counts, (labelled.owners, labelled.labels), np.nan_to_num(totals[:, 0]))
+    np.add.at(known.sums, (labelled.owners, labelled.labels), np.nan_to_num(totals[:, 1:]))
     if earlier is None:
         return known
     with earlier.lock:
@@ -95,10 +100,5 @@ def _known(model: Population, cells: Cells, rows: Rows, labelled: Loose, earlier
 
 def _guessed(model: Population, known: Known, tokens: Loose, old: Bool[np.ndarray, " L"]) -> Loose:
     """The `old` tokens, pooled by the classes that all the `tokens` suggest. The pools are still unlabelled."""
-    values = old[:, None] * np.column_stack([np.ones(len(old)), tokens.x])
-    unlabelled = Unlabelled(model.project(tokens.x), tokens.weights, tokens.sizes, values)
-    found = anywhere.guess_labels(model.guesser, known, unlabelled)[0].values
-    heard = np.nonzero(found[..., 0] > NEGLIGIBLE * found[..., 0].sum(1, keepdims=True))
-    totals, each = found[heard], np.ones(len(heard[0]), np.intp)
-    owners = known.speakers.ids[heard[0]]
-    return Loose(owners, -each, POOL * each, 0.0 * each, totals[:, 0], totals[:, 1:] / totals[:, :1])
+    pools = by_class(model, known, tokens, old)[0]
+    return pools._replace(labels=np.full(len(pools.x), -1))

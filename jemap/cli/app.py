@@ -5,7 +5,9 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -23,9 +25,22 @@ from jemap.cli.fit import fit
 from jemap.cli.info import info
 from jemap.cli.merge import merge
 from jemap.cli.plot import plot
-from jemap.errors import Doubt, JemapError
+from jemap.cli.study import compare, effects
+from jemap.errors import Doubt, JemapError, JemapWarning
 
-COMMANDS: list[Callable[..., None]] = [demo, fit, adapt, classify, export, evaluate, info, plot, merge]
+COMMANDS: list[Callable[..., None]] = [
+    demo,
+    fit,
+    adapt,
+    classify,
+    export,
+    effects,
+    compare,
+    evaluate,
+    info,
+    plot,
+    merge,
+]
 INTERRUPTED, PIPE_CLOSED, TERMINATED = 130, 141, 143  # what a shell reports for these signals
 
 _words: list[str] = []  # as the command was given
@@ -80,11 +95,22 @@ def _abandon_standard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+@contextmanager
+def _noting_warnings() -> Iterator[None]:
+    def show(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        return say(f"Note: {message}") if category is JemapWarning else usual(message, category, *rest)
+
+    with warnings.catch_warnings():
+        usual, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
+        yield
+
+
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:
-            command(**options)
+            with _noting_warnings():
+                command(**options)
             sys.stdout.flush()
         except Doubt as doubt:
             _fail(

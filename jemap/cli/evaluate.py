@@ -24,6 +24,10 @@ def evaluate(
     speaker: options.Speaker = None,
     label: options.Label = None,
     session: options.Session = None,
+    word: options.Word = None,
+    covariates: options.Covariates = None,
+    time: options.Time = None,
+    token: options.Token = None,
     features: options.Features = None,
     classes: options.Classes = None,
     sheet: options.Sheet = None,
@@ -47,6 +51,10 @@ def evaluate(
         speaker=speaker,
         label=label,
         session=session,
+        word=word,
+        covariates=covariates,
+        time=time,
+        token=token,
         features=features,
         classes=classes,
         sheet=sheet,
@@ -54,17 +62,20 @@ def evaluate(
         kaldi=kaldi,
     )
     check_output(output, source.paths, EVALUATION)
-    x, labels, speakers, _, sessions = gather(source)
+    x, labels, speakers, _, sessions, words, given = gather(source)
+    measured = dict(zip(source.columns.features, x.T, strict=True)) if source.columns.features else x
 
     from jemap import evaluation
 
     with working("Evaluating") as step:
         compared = options.split_names(methods)
         result = evaluation.evaluate(
-            x,
+            measured,
             labels,
             speakers,
             sessions=sessions,
+            words=words,
+            covariates=given,
             methods=compared,
             folds=folds,
             whole=whole,

@@ -22,6 +22,9 @@ def export(
             help="Write here: .csv, .tsv, .parquet, or .ark or ark,scp:A,B for Kaldi matrices.",
         ),
     ] = None,
+    normalise: Annotated[
+        str | None, typer.Option(metavar="log-mean|lobanov", help="Normalise each speaker's means.")
+    ] = None,
     discounted: Annotated[
         bool,
         typer.Option(
@@ -36,6 +39,8 @@ def export(
     from jemap.io.outputs import RESULTS
 
     archive = output if output and is_kaldi(str(output)) and not discounted else None
+    if normalise and (archive or discounted):
+        raise JemapError("--normalise is for a table of means, not for an archive or --discounted")
     check_output(None if archive else output, [stored], RESULTS)
     profiles = load_profiles(stored)
     if not len(profiles):
@@ -43,4 +48,4 @@ def export(
     if archive:
         write_means(profiles, archive)
     else:
-        write_rows(profiles.export_discounted() if discounted else profiles.export(), output)
+        write_rows(profiles.export_discounted() if discounted else profiles.export(normalise), output)

@@ -20,6 +20,10 @@ def fit(
     speaker: options.Speaker = None,
     label: options.Label = None,
     session: options.Session = None,
+    word: options.Word = None,
+    covariates: options.Covariates = None,
+    time: options.Time = None,
+    token: options.Token = None,
     features: options.Features = None,
     classes: options.Classes = None,
     sheet: options.Sheet = None,
@@ -46,6 +50,10 @@ def fit(
             speaker=speaker,
             label=label,
             session=session,
+            word=word,
+            covariates=covariates,
+            time=time,
+            token=token,
             features=features,
             classes=classes,
             sheet=sheet,
@@ -67,6 +75,15 @@ def fit(
     assert report is not None
     for note in report.notes:
         say(f"Note: {note}")
+    for kind, of_speaker in {"speakers": True, "tokens": False}.items():
+        every = model.covariates.covariates if model.covariates else ()
+        shown = [
+            f"{one.name} ({f'{len(one.levels)} levels' if one.levels else 'numeric'})"
+            for one in every
+            if one.of_speaker == of_speaker
+        ]
+        if shown:
+            say(f"Covariates of {kind}: {', '.join(shown)}.")
     size = f"{counted(len(model.classes), 'class', 'classes')}, {counted(model.width, 'feature')}"
     corpus = f"{counted(report.tokens, 'token')} of {counted(report.speakers, 'speaker')}"
     ending = "converged" if report.converged else "did not converge"

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from jemap.profiles import Profiles
     from jemap.tables.tokens import Tokens
 
+FACTOR = ":factor"
+
 
 class Kaldi(NamedTuple):
     """The options that go with Kaldi archives."""
@@ -36,6 +38,10 @@ def open_inputs(
     speaker: str | None = None,
     label: str | None = None,
     session: str | None = None,
+    word: str | None = None,
+    covariates: str | None = None,
+    time: str | None = None,
+    token: str | None = None,
     features: str | None = None,
     classes: str | None = None,
     sheet: str | None = None,
@@ -56,7 +62,7 @@ def open_inputs(
 
         if not all(map(is_kaldi, inputs)):
             raise JemapError("give tables or Kaldi archives, not both")
-        if speaker or label or session or features or classes or keep or sheet:
+        if any([speaker, label, session, word, covariates, time, token, features, classes, keep, sheet]):
             raise JemapError("archives have no columns: use --utt2spk, and --alignments or --posteriors")
         if labels == "required" and not (kaldi.alignments or kaldi.posteriors):
             raise JemapError("the frames need classes: give --alignments or --posteriors")
@@ -88,6 +94,14 @@ def open_inputs(
             scale,
             sheet,
             session,
+            word,
+            tuple(name.removesuffix(FACTOR) for name in split_names(covariates)),
+            time,
+            token,
+            factors=tuple(
+                name.removesuffix(FACTOR) for name in split_names(covariates) if name.endswith(FACTOR)
+            ),
+            keep_empty=profiles is not None and not name_frames,
         )
         if profiles is not None and model:
             known = profiles.knows, model.class_names.has
@@ -114,6 +128,8 @@ def rows(source: Source, may_be_empty: bool = False) -> Iterator[Excerpt]:
         )
     if reasons:
         say(f"Left out {counted(source.left_out.total(), 'row')}: {reasons}.")
+    if lacking := ", ".join(f"{name} in {number:,}" for name, number in (+source.lacking).most_common(5)):
+        say(f"Some tokens give only the features that they have. Most often missing: {lacking}.")
 
 
 def own_batches(source: Source, team: Team) -> Iterator[Tokens]:
@@ -134,14 +150,24 @@ def gather(source: Source) -> Tokens:
     from jemap.distributed import ALONE
     from jemap.tables.tokens import Tokens
 
-    def joined(parts: Sequence[pa.Array]) -> pa.Array:
-        alike = len({part.type for part in parts}) == 1
-        return pa.concat_arrays(parts if alike else [part.cast(pa.string()) for part in parts])
-
-    x, labels, speakers, _, named = zip(*own_batches(source, ALONE), strict=True)
+    batches = list(own_batches(source, ALONE))
     files_read(source, ALONE)
-    sessions = None if any(part is None for part in named) else joined(named)
-    return Tokens(np.concatenate(x, dtype=np.float64), joined(labels), joined(speakers), None, sessions)
+
+    def joined(parts: Sequence[pa.Array | None]) -> pa.Array | None:
+        if all(part is None for part in parts):
+            return None
+        whole = [
+            pa.nulls(len(batch.x)) if part is None else part
+            for part, batch in zip(parts, batches, strict=True)
+        ]
+        alike = len({part.type for part in whole}) == 1
+        return pa.concat_arrays(whole if alike else [part.cast(pa.string()) for part in whole])
+
+    x, *columns, given = zip(*batches, strict=True)
+    covariates = {
+        name: joined([(part or {}).get(name) for part in given]) for name in source.columns.covariates
+    }
+    return Tokens._make([np.concatenate(x, dtype=np.float64), *map(joined, columns), covariates or None])
 
 
 def load_profiles(path: Path, in_memory: bool = False) -> Profiles:

@@ -124,6 +124,24 @@ Session = Annotated[
     str | None,
     typer.Option(metavar="COL", help="The column that names the recording session, or @file or @folder."),
 ]
+Word = Annotated[
+    str | None,
+    typer.Option(metavar="COL", help="The column that names the word, or none. By default, `word`."),
+]
+Covariates = Annotated[
+    str | None,
+    typer.Option(
+        metavar="COL,...",
+        help="Columns that describe speakers or tokens. COL:factor makes numbers categories.",
+    ),
+]
+Time = Annotated[
+    str | None,
+    typer.Option(metavar="COL", help="Rows are time points, by this column; or none if they are tokens."),
+]
+Token = Annotated[
+    str | None, typer.Option(metavar="COL", help="With --time, the column that names the token.")
+]
 Sheet = Annotated[
     str | None, typer.Option(metavar="NAME", help="The sheet of a workbook, by name or number.")
 ]

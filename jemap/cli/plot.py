@@ -39,8 +39,17 @@ def plot(
     ] = None,
     features: Annotated[str | None, typer.Option(metavar="X,Y", help="The features to draw.")] = None,
     classes: Annotated[str | None, typer.Option(metavar="A,B,...", help="The classes to draw.")] = None,
+    over: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COVARIATE", help="Draw one class, or a --pair, over this covariate of speakers."
+        ),
+    ] = None,
+    pair: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Draw how far apart speakers keep two classes.")
+    ] = None,
 ) -> None:
-    """Draw a speaker before and after adaptation, a model's correlations, or an evaluation's curves."""
+    """Draw a speaker, a class or a pair across speakers, a model's correlations, or an evaluation's curves."""
     if find_spec("matplotlib") is None:
         raise JemapError("plots need matplotlib: pip install 'jemap[plot]'")
     if output.suffix.lower() not in FORMATS:
@@ -52,9 +61,15 @@ def plot(
     check_output(output, [file], PICTURE)
     pyplot.switch_backend("agg")
     if file.suffix == ".json":
-        if speaker or tokens or features or classes:
-            raise JemapError("an evaluation's curves take no --speaker, --tokens, --features or --classes")
+        if speaker or tokens or features or classes or over or pair:
+            raise JemapError(
+                "an evaluation's curves take no --speaker, --tokens, --features, --classes, --over or --pair"
+            )
         figure = _evaluation(file)
+    elif over or pair:
+        if speaker or tokens:
+            raise JemapError("a picture of all the speakers takes no --speaker or --tokens")
+        figure = _across(file, over, split_names(pair), split_names(features), split_names(classes))
     else:
         figure = _stored(file, speaker, tokens, split_names(features), split_names(classes))
     with writing(output, PICTURE) as picture:
@@ -71,6 +86,22 @@ def _evaluation(file: Path) -> Figure:
         return plots.curves(Evaluation.from_json(file.read_bytes()))
     except JemapError as error:
         raise JemapError(f"{file}: {error}") from error
+
+
+def _across(
+    file: Path, over: str | None, pair: tuple[str, ...], features: tuple[str, ...], classes: tuple[str, ...]
+) -> Figure:
+    from jemap import plots
+
+    if not len(profiles := load_profiles(file)):
+        raise JemapError(f"{file} holds no speakers: make profiles with jemap adapt")
+    if len(pair) == 2 and not (features or classes):
+        return plots.pair(profiles, pair[0], pair[1], over)
+    if over and len(classes) == 1 and not pair:
+        return plots.change(profiles, classes[0], over, features=features or None)
+    raise JemapError(
+        "give --pair two classes, and no --classes or --features; or give --over, and --classes one class"
+    )
 
 
 def _stored(

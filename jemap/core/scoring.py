@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jemap.core.missing import marginal
 from jemap.core.namespace import Array, namespace
 from jemap.core.posterior import Posterior, posterior
 from jemap.core.prior import Prior, Whitened, symmetric, triangular_inverse, whitened
@@ -109,11 +110,26 @@ class Scorer(NamedTuple):
 
     rule: Any  # `Exact` or `Table`
     tokens: TokenModel
+    offsets: Float[Array, "Q C D"] | None = None  # for each column of the covariates' design
 
-    def scores(self, predictive: Predictive, x: Float[Array, "T D"]) -> Scores:
-        """Under the token model, before its temperature."""
-        distance = scores(self.rule, predictive, x).distance
-        return Scores(self.tokens.scores(distance, predictive.log_det, x.shape[1]), distance)
+    def scores(self, predictive: Predictive, x: Float[Array, "T D+Q"]) -> Scores:
+        """Under the token model, before its temperature. On NumPy, tokens may lack features."""
+        (xp, features), axes = (namespace(x), len(predictive.origin)), self.rule.axes(predictive.basis)
+        x, design, log_det = x[:, :features], x[:, features:], predictive.log_det
+        incomplete = xp is np and np.isnan(x.sum())
+        offsets = _offsets(axes, predictive, np.where(np.isnan(x), predictive.origin, x) if incomplete else x)
+        if self.offsets is not None:
+            offsets -= axes @ xp.einsum("qcd,tq->cdt", self.offsets, design)
+        if not incomplete:
+            distance = (predictive.precisions[..., None] * offsets**2).sum(1).T
+            return Scores(self.tokens.scores(distance, log_det, features), distance)
+        roots, present = np.sqrt(predictive.precisions)[..., None], (~np.isnan(x)).sum(1, keepdims=True)
+        distance, lost = marginal(roots * axes, roots * offsets, np.isnan(x))
+        # The distance is scaled to all the features, by which a token's rarity is judged.
+        return Scores(
+            self.tokens.scores(distance, log_det + lost, present),
+            distance * features / np.maximum(present, 1),
+        )
 
 
 class Classifier(NamedTuple):
@@ -127,11 +143,16 @@ def has_room_for_table(prior: Prior) -> bool:
 
 
 def scores(rule: Rule, predictive: Predictive, x: Float[Array, "T D"]) -> Scores:
-    classes, features = predictive.centres.shape
-    along = rule.axes(predictive.basis).reshape(-1, features) @ (x - predictive.origin).T
-    offsets = along.reshape(classes, features, len(x)) - predictive.centres[..., None]
+    offsets, features = _offsets(rule.axes(predictive.basis), predictive, x), x.shape[1]
     distance = (predictive.precisions[..., None] * offsets**2).sum(1).T
     return Scores(-0.5 * (distance + predictive.log_det + features * float(np.log(2 * np.pi))), distance)
+
+
+def _offsets(
+    axes: Float[Array, "C D D"], predictive: Predictive, x: Float[Array, "T D"]
+) -> Float[Array, "C D T"]:
+    along = axes.reshape(-1, x.shape[1]) @ (x - predictive.origin).T
+    return along.reshape(*predictive.centres.shape, len(x)) - predictive.centres[..., None]
 
 
 def probabilities(log_density: Float[Array, "T C"], class_probs: Float[Array, " C"]) -> Float[Array, "T C"]:

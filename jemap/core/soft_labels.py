@@ -76,23 +76,40 @@ def believe(
     return Guess(scorer.rule.predictive(stats.counts, Posterior(means, None)), sharpness, frequencies)
 
 
-def tally(
+def shares(
     scorer: Scorer,
     guess: Guess,
     x: Float[Array, "T D"],
     weights: Float[Array, " T"],
     sizes: Float[Array, " T"],
-    values: Float[Array, "T V"],
-) -> Stats:
-    """Counts, and sums of `values`. A token of weight zero is padding, and one far from every class counts for none.
+) -> Float[Array, "T C"]:
+    """How much of each token goes to each class. One of weight zero is padding, and one far out counts for none.
 
     The average of several tokens has all their densities. Were it shared out as one is, like classes would merge.
     """
     xp, (log_density, distances) = namespace(x), scorer.scores(guess.predictive, x)
     weights = weights * xp.where(
-        xp.isinf(scorer.tokens.edge), 1, plausibility(distances.min(-1) / 4, x.shape[1])
+        xp.isinf(scorer.tokens.edge), 1, plausibility(distances.min(-1) / 4, len(guess.predictive.origin))
     )
-    shares = weights[:, None] * probabilities(
+    found = weights[:, None] * probabilities(
         guess.sharpness * sizes[:, None] * log_density, guess.frequencies
     )
-    return accumulate(values, xp.where(weights[:, None] == 0, 0, shares))
+    return xp.where(weights[:, None] == 0, 0, found)
+
+
+def tally(scorer: Scorer, guess: Guess, x: Float[Array, "T D"], weights: Array, sizes: Array) -> Stats:
+    return accumulate(x, shares(scorer, guess, x, weights, sizes))
+
+
+def tally_adjusted(
+    scorer: Scorer,
+    guess: Guess,
+    means: Float[np.ndarray, "C D"],
+    x: np.ndarray,
+    weights: np.ndarray,
+    sizes: np.ndarray,
+) -> Stats:
+    """Of tokens less their covariates' offsets, and with the speaker's `means` for the features that they lack."""
+    found, (x, design) = shares(scorer, guess, x, weights, sizes), np.split(x, [means.shape[1]], axis=1)
+    adjusted = x[:, None] - (0 * means if scorer.offsets is None else np.tensordot(design, scorer.offsets, 1))
+    return Stats(found.sum(0), np.einsum("tc,tcd->cd", found, np.where(np.isnan(adjusted), means, adjusted)))

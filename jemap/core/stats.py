@@ -81,3 +81,24 @@ def deviations(form: Whitened, stats: Stats) -> Float[Array, "C D"]:
 
 def each_times(matrices: Float[Array, "C M N"], vectors: Float[Array, "C N"]) -> Float[Array, "C M"]:
     return namespace(matrices, vectors).einsum("cmn,cn->cm", matrices, vectors)
+
+
+def offsets_of_design(
+    offsets: Float[np.ndarray, "Q C D"], design: Float[np.ndarray, "N Q"], labels: Int[np.ndarray, " N"]
+) -> Float[np.ndarray, "N D"]:
+    """What their covariates add to tokens of these classes."""
+    found = np.empty((len(design), offsets.shape[-1]))
+    for label in np.unique(labels):
+        found[labels == label] = design[labels == label] @ offsets[:, label]
+    return found
+
+
+def word_weights(
+    share: float,
+    words: Float[np.ndarray, " N"],
+    groups: Int[np.ndarray, " N"],
+    weights: Float[np.ndarray, " N"],
+) -> Float[np.ndarray, " N"]:
+    """A speaker's n tokens of one word, which are a group, count for n / (1 + (n − 1) ρ). Word 0 is none."""
+    others = np.maximum(np.bincount(groups, weights)[groups] - 1, 0)
+    return weights / (1 + others * share * (words != 0))

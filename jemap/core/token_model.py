@@ -4,7 +4,7 @@ How sure a classifier may be depends on what it has heard. So the figures are le
 speaker takes a mixture: from no tokens to many, with labels and without.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -42,16 +42,25 @@ class TokenModel(NamedTuple):
         self, distance: Float[Array, "*T C"], log_det: Float[Array, "*T C"], features: int
     ) -> Array:
         """Less a constant, from the squared Mahalanobis distance."""
-        return -0.5 * (
-            log_det + (self.freedom + features) * namespace(distance).log1p(distance / self.freedom)
-        )
+        xp = namespace(distance)
+        # XLA's log1p takes twice as long as its log.
+        tails = (self.freedom + features) * xp.log(1 + distance * (1 / self.freedom))
+        return -0.5 * (log_det + xp.where(self.freedom > 1e9, distance, tails))
 
-    def scores(self, distance: Float[Array, "*T C"], log_det: Float[Array, "*T C"], features: int) -> Array:
+    def scores(self, distance: Float[Array, "*T C"], log_det: Float[Array, "*T C"], features: Any) -> Array:
         """Heavy tails that keep the Gaussian's order of the classes.
 
         Far out, a plain Student t weighs a covariance's size too heavily against the distance.
         """
         return self.log_density(distance + (log_det - log_det.min(-1, keepdims=True)), 0 * log_det, features)
+
+    def without_blanks(self, x: Float[np.ndarray, "N D_in"]) -> Float[np.ndarray, "N D_in"]:
+        """With NaN for each lost value."""
+        return (
+            x
+            if np.isnan(self.blanks).all() or not (lost := x == self.blanks).any()
+            else np.where(lost, np.nan, x)
+        )
 
     def has_blank(self, x: Float[np.ndarray, "N D_in"]) -> Bool[np.ndarray, " N"]:
         features = np.flatnonzero(~np.isnan(self.blanks))

@@ -31,7 +31,6 @@ class Screen(NamedTuple):
     offsets: Float[np.ndarray, "D+C 1"]
     limits: Float[np.ndarray, " C"]  # of the squared distance from each class
     gap: float
-    tokens: TokenModel
 
     @classmethod
     def of(
@@ -47,12 +46,12 @@ class Screen(NamedTuple):
         matrix = np.vstack([whiten, means @ whiten])
         offsets = matrix @ centre + np.append(0 * centre, (means**2).sum(1) / 2)
         matrix = matrix if projection is None else matrix @ projection.T
-        return cls(matrix, offsets[:, None], limits, GAP / min(tokens.sharpness[0], 1), tokens)
+        return cls(matrix, offsets[:, None], limits, GAP / min(tokens.sharpness[0], 1))
 
     def suspicion(
         self, x: Float[np.ndarray, "N D_in"], labels: Int[np.ndarray, " N"]
     ) -> Float[np.ndarray, " N"]:
-        """Over one for a token that is far from its class, is much nearer to another, or has a lost value."""
+        """Over one for a token that is far from its class, or much nearer to another."""
         found, features = np.empty(len(x)), len(self.matrix) - len(self.limits)
         for start in range(0, len(x), step := max(NUMBERS_AT_ONCE // len(self.matrix), 256)):
             rows = slice(start, start + step)
@@ -64,7 +63,6 @@ class Screen(NamedTuple):
             found[rows] = np.maximum(
                 distance / self.limits[labels[rows]], (margins.max(0) - own) * (2 / self.gap)
             )
-            found[rows][self.tokens.has_blank(x[rows])] = np.inf
         return found
 
 
@@ -105,7 +103,7 @@ class Referee(NamedTuple):
             some = slice(start, start + step)
             sums[some] = (self.axes[labels[some]] @ sums[some, :, None])[..., 0]
         counted, prior = np.column_stack([np.ones(len(x)), offsets]), self.variances[own]
-        freedom, trust = 8 + features / 2, np.zeros(len(x))
+        trust = np.zeros(len(x))
         # A token that is the only suspect of its cell has nothing to gain from more rounds.
         for _ in range(ROUNDS if np.bincount(cells).max(initial=0) > 1 or (alone < weights).any() else 1):
             totals = add_by(np.column_stack([trusted[:, 0], sums]), cells, counted, trust * weights)
@@ -119,11 +117,7 @@ class Referee(NamedTuple):
             odds = (rivals - self.tokens.sharpness[0] * log_density) / oddness + np.log(
                 WRONG_LABELS / (1 - WRONG_LABELS)
             )
-            distance /= oddness
-            weight = np.minimum(1, (freedom + features) / (freedom + distance)) * plausibility(
-                distance, features
-            )
-            trust = weight / (1 + np.exp(odds.clip(max=100)))
+            trust = tail_weight(distance / oddness, features) / (1 + np.exp(odds.clip(max=100)))
         return trust
 
     def _against_all(
@@ -150,6 +144,11 @@ class Referee(NamedTuple):
             top = found.max(1)
             rivals[some] = top + np.log(np.exp(found - top[:, None]).sum(1) / max(classes - 1, 1))
         return offsets, rivals
+
+
+def tail_weight(distance: Float[np.ndarray, " L"], features: int) -> Float[np.ndarray, " L"]:
+    freedom = 8 + features / 2
+    return np.minimum(1, (freedom + features) / (freedom + distance)) * plausibility(distance, features)
 
 
 def _oddness(suspects: Suspects, ratios: Float[np.ndarray, " L"]) -> Float[np.ndarray, " L"]:

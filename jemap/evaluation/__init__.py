@@ -1,5 +1,7 @@
 """Whether adaptation pays on a corpus: errors on held-out speakers, for EMAP and for simpler methods."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
@@ -10,12 +12,12 @@ from jemap import training
 from jemap.costs import class_probabilities
 from jemap.distributed import alone
 from jemap.errors import JemapError
-from jemap.evaluation import protocol
+from jemap.evaluation import means, protocol
 from jemap.evaluation.report import METHODS, TESTS, Evaluation
 from jemap.evaluation.sample import Sample, as_sample
 from jemap.evaluation.trials import cross_validate
 from jemap.model import Model
-from jemap.tables.inputs import listed
+from jemap.tables.inputs import Context, listed
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -31,6 +33,8 @@ def evaluate(
     speakers: Any,
     *,
     sessions: Any = None,
+    words: Any = None,
+    covariates: Any = None,
     methods: Sequence[str] = BASELINES,
     folds: int = protocol.FOLDS,
     whole: bool = False,
@@ -43,7 +47,7 @@ def evaluate(
     """Fit on some speakers, adapt to the others, and count the errors. docs/evaluate.md has the tests.
 
     Args:
-        x, labels, speakers, sessions, hyperprior, noise, class_probs, scale: as for `jemap.fit`.
+        x, labels, speakers, sessions, words, covariates, hyperprior, noise, class_probs, scale: as for `jemap.fit`.
         methods: the baselines to compare with. No adaptation and EMAP are always there.
         folds: speaker i, in the order of the ids as text, is held out in fold i mod `folds`.
         whole: use all of a large corpus, not a sample of 2,000 speakers and 200,000 tokens.
@@ -52,7 +56,7 @@ def evaluate(
     baselines = _baselines(methods)
     if folds < 2:
         raise JemapError(f"evaluation needs at least 2 folds, not {folds}")
-    corpus = as_sample(x, labels, speakers, scale, sessions)
+    corpus = as_sample(x, labels, speakers, scale, Context(sessions, words, covariates))
     if corpus.speakers < FEWEST_SPEAKERS:
         raise JemapError(f"evaluation needs {FEWEST_SPEAKERS} or more speakers, not {corpus.speakers}")
     if class_probs is not None:
@@ -67,6 +71,7 @@ def evaluate(
     folds = min(folds, sample.speakers)
     steps = count()
     fitted: list[tuple[np.ndarray, Any]] = []  # each fold's classes and report; its models can be large
+    tests, misses = _tests(sample), defaultdict(list)
 
     def fit(rows: protocol.Mask) -> dict[str, Model]:
         models = {}
@@ -77,7 +82,7 @@ def evaluate(
             structure = "full" if method == "emap" else method
             model = training.fit(
                 *sample.tokens(rows),
-                sessions=sample.sessions_of(rows),
+                **sample.context(rows),
                 hyperprior=hyperprior,
                 noise=noise,
                 structure=structure,
@@ -86,9 +91,19 @@ def evaluate(
                 model = model.with_class_probs([class_probs[name] for name in model.classes])
             models[method] = model
         fitted.append((models["emap"].classes, models["emap"].report))
+        if models["emap"].projection is None:
+            for size in (size for size in tests if isinstance(size, int)):
+                trial = tests[size][0].within(~rows)
+                if trial.enrol.any() and trial.test.any():
+                    for method, found in means.measure(models["emap"], sample, trial, scale).items():
+                        misses[size, method].append(found)
         return models
 
-    scores = cross_validate(sample, fit, _tests(sample), folds)
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "the model never saw"
+        )  # a level that only the held-out speakers have
+        scores = cross_validate(sample, fit, tests, folds)
     return Evaluation(
         speakers=sample.speakers,
         tokens=len(sample.x),
@@ -98,6 +113,10 @@ def evaluate(
         **{name: scores.get(name, {}) for name in TESTS},
         enrolment={size: scores[size] for size in scores if isinstance(size, int)},
         notes=(*_corpus_notes(corpus, sample, "one_token" in scores), *_fit_notes(sample, fitted)),
+        means={
+            size: {method: means.score(misses[size, method], sample.features) for method in means.METHODS}
+            for size, _ in [*misses]
+        },
     )
 
 

@@ -50,11 +50,11 @@ def run(model: Model, sample: Sample, trial: Trial) -> Outcome:
     enrol = trial.enrol & (truth >= 0) if trial.labelled else trial.enrol
     if enrol.any():
         x, labels, owners = sample.tokens(enrol)
-        profiles.update(x, labels if trial.labelled else None, owners, sessions=sample.sessions_of(enrol))
+        profiles.update(x, labels if trial.labelled else None, owners, **sample.context(enrol))
 
     x, truth, owners = sample.x[trial.test], truth[trial.test], sample.owners[trial.test]
     (verdicts,) = profiles.classify(
-        [model.tokens(x, None, owners, sessions=sample.sessions_of(trial.test))], probabilities=True
+        [model.tokens(x, None, owners, **sample.context(trial.test))], probabilities=True
     )
     assert verdicts.probabilities is not None
     loss = -np.log(np.maximum(verdicts.probabilities[np.arange(len(x)), truth], LEAST_PROBABILITY))
@@ -80,7 +80,9 @@ def _share_inside(
         cells = position[here], truth[here]
         means[here], variances[here] = posterior.means[cells], np.linalg.diagonal(posterior.variances)[cells]
     reach = ndtri((1 + LEVEL) / 2) * np.sqrt(np.linalg.diagonal(prior.noise)[truth] + variances)
-    return np.mean(np.abs(profiles.model.transform(x) - means) <= reach, axis=1)
+    gaps = np.abs(profiles.model.transform(x) - means)
+    measured = (~np.isnan(gaps)).sum(1)
+    return (gaps <= reach).sum(1) / np.where(measured, measured, np.nan)
 
 
 def _scores(outcomes: Mapping[str, Sequence[Outcome]]) -> dict[str, Score]:

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jemap.errors import Doubt
 from jemap.io.columns import Header, listing
 from jemap.io.table import Table
-from jemap.tables.features import conventional, is_bookkeeping, is_known, key, rises, series, unfit
+from jemap.tables.features import WORD, conventional, is_bookkeeping, is_known, key, rises, series, unfit
 from jemap.tables.ids import Knows
 from jemap.tables.names import Names
 from jemap.tables.tokens import Columns
@@ -35,6 +35,12 @@ class Selection(NamedTuple):
     scale: str | None = None  # values that it cannot take are refused
     sheet: str | None = None
     session: str | None = None
+    word: str | None = None  # "none" for none
+    covariates: tuple[str, ...] = ()
+    time: str | None = None  # "none" if the rows are tokens, however they look
+    token: str | None = None
+    factors: tuple[str, ...] = ()  # covariates that are categorical, even if they are numbers
+    keep_empty: bool = False  # whether a row with no feature still gives its speaker
     usual: Columns = Columns()  # a model's columns, which come before the obvious ones
     width: int | None = None  # its number of features
     known: tuple[Knows | None, Knows | None] = (None, None)  # the profiles' speakers and the model's classes
@@ -54,9 +60,9 @@ def choose(
     """The columns, and the reason for passing over any that might have been taken for features."""
     header, doubts, options = first.header, [], {}
     speakers, labels = _candidates(header, asked, asked.usual)
-    session = _session(header, asked)
+    context = _context(header, asked, [*chain(*speakers), *labels])
     # A column of digit labels is no feature, even if labels are ignored.
-    taken = [*chain(*speakers), *labels, *filter(None, [session])]
+    taken = [*chain(*speakers), *labels, *beside(context)]
     features, usual = header.features(asked.features, taken), asked.usual.features
     if usual and (not features or set(map(key, features)) == set(map(key, usual))):
         features = tuple(map(header.find, usual))  # in the model's order, however they were asked for
@@ -66,7 +72,7 @@ def choose(
         speakers == [("group",)] and "file_name" in header and not (asked.speaker or asked.usual.speaker)
     )
     if features and len(speakers) == 1 and not (label_in_doubt or by_tier):
-        return Columns(features, speakers[0], next(iter(labels), None), session), {}
+        return context._replace(features=features, speaker=speakers[0], label=next(iter(labels), None)), {}
 
     sample = _sample(first, others, taken, with_texts=by_tier or label_in_doubt or not speakers)
     speaker = speakers[0] if speakers else (_likely_speaker(sample, taken, several),)
@@ -92,7 +98,8 @@ def choose(
             options["--features"] = list(features) or ["COLUMN"]
     if doubts:
         raise Doubt(first.path, [*doubts, f"the columns are {listing(header.names)}"], options)
-    return Columns(tuple(map(header.find, features)), speaker, next(iter(labels), None), session), reasons
+    features = tuple(map(header.find, features))
+    return context._replace(features=features, speaker=speaker, label=next(iter(labels), None)), reasons
 
 
 def same_columns(table: Table, asked: Selection, chosen: Columns) -> Columns:
@@ -107,14 +114,62 @@ def same_columns(table: Table, asked: Selection, chosen: Columns) -> Columns:
             [header.find(chosen.label)] if chosen.label and (labels or asked.labels == "required") else []
         )
     features = tuple(map(header.find, chosen.features or ()))
-    return Columns(features, speakers[0], next(iter(labels), None), _session(header, asked))
+    context = _context(header, asked._replace(token=chosen.token), [*speakers[0], *labels])
+    return context._replace(features=features, speaker=speakers[0], label=next(iter(labels), None))
 
 
-def _session(header: Header, asked: Selection) -> str | None:
-    """A table that lacks the model's column has no sessions."""
-    usual = asked.usual.session
-    name = asked.session or (usual if usual and usual in header else None)
-    return name and header.find(name)
+def beside(columns: Columns) -> list[str]:
+    """Those that say more of a token than its speaker, label and features."""
+    return [*filter(None, [columns.session, columns.word, *columns.covariates, columns.time, columns.token])]
+
+
+def of_speakers(first: Table, others: Iterator[Table], columns: Columns) -> list[str]:
+    """Unused columns that are constant within speakers, and shared by some, as far as the first rows show."""
+    used = {*columns.speaker, columns.label, *beside(columns), *(columns.features or ())}
+    unused = [name for name in first.text_columns() if name not in used][:100]
+    if not unused:
+        return []
+    parts = [
+        table.sample([*dict.fromkeys([*columns.speaker, *unused])], []) for table in chain([first], others)
+    ]
+    codes = {
+        name: Names().add(pa.chunked_array([part.texts[name] for part in parts])) for name in parts[0].texts
+    }
+    sample = Sample([], np.zeros((0, 0)), codes)
+    owners, numeric = _joint(sample, columns.speaker), first.numeric_columns()
+    speakers = owners.max(initial=0) + 1
+    return [
+        name
+        for name in unused
+        if 2 * speakers <= len(owners)
+        and _joint(sample, [*columns.speaker, name]).max() + 1 == speakers
+        and 1 < codes[name].max() + 1 < speakers + (name in numeric and not key(name).endswith("id"))
+    ]
+
+
+def _context(header: Header, asked: Selection, taken: Sequence[str]) -> Columns:
+    """A table may lack a column that the model remembers. At the fit, the word's is found by its name."""
+
+    def find(name: str | None, usual: str | None) -> str | None:
+        if name and key(name) == "none" and name not in header:
+            return ""
+        if name:
+            return header.find(name)
+        return (
+            header.find(usual)
+            if usual and header.is_unique(usual) and header.find(usual) not in taken
+            else None
+        )
+
+    usual = asked.usual
+    covariates = tuple(
+        map(header.find, asked.covariates or [name for name in usual.covariates if name in header])
+    )
+    taken = [*taken, *covariates]
+    word = find(asked.word, WORD if asked.width is None else usual.word) or None
+    time = "" if usual.time == "" and not asked.time else find(asked.time, usual.time)
+    token = find(asked.token, usual.token) if time else None
+    return Columns(None, (), None, find(asked.session, usual.session) or None, word, covariates, time, token)
 
 
 def _candidates(header: Header, asked: Selection, usual: Columns) -> tuple[list[tuple[str, ...]], list[str]]:

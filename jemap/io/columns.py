@@ -66,7 +66,7 @@ class Header:
             found += [name for name in matches if name not in taken] or [self.find(pattern)]
         if clash := [name for name in found if name in taken]:
             raise JemapError(
-                f"{self.where}: {clash[0]!r} cannot be both a feature and the speaker or label or session"
+                f"{self.where}: {clash[0]!r} cannot be both a feature and the speaker or label, or have another role"
             )
         return tuple(dict.fromkeys(found))
 

@@ -194,7 +194,8 @@ class Database:
     ) -> None:
         """The speakers are written again only if their classes or features are renumbered."""
         with self.transaction() as connection:
-            if any((order != np.arange(len(order))).any() for order in (relabel, features)):
+            narrower = len(features) < sum(store.shape_of(self.model)[1:])
+            if narrower or any((order != np.arange(len(order))).any() for order in (relabel, features)):
                 (old, kind), everyone = self._facts(connection), self.speakers()
                 for start in range(0, len(everyone), AT_ONCE):
                     found = self._rows(
@@ -268,7 +269,7 @@ class Database:
     def _put(self, connection: sqlite3.Connection, cells: Cells, changed: Rows) -> None:
         for group in rows.packed(cells, changed):
             speakers = names.spelled(group.keys, pa.string()).to_pylist()
-            values = zip(group.tokens(cells.width).tolist(), speakers, *map(_cut, group.columns), strict=True)
+            values = zip(group.tokens(cells).tolist(), speakers, *map(_cut, group.columns), strict=True)
             connection.executemany(
                 _PUT, ((key := _key(row[1]), _checksum(key, *row), *row) for row in values)
             )
@@ -304,7 +305,7 @@ def _cut(column: rows.Column) -> list[bytes]:
     return [data[start:end] for start, end in pairwise(offsets_of(column.lengths).tolist())]
 
 
-def _unpacked(shape: tuple[int, int], kind: pa.DataType | None, found: Sequence[tuple]) -> Cells:
+def _unpacked(shape: tuple[int, int, int], kind: pa.DataType | None, found: Sequence[tuple]) -> Cells:
     _add(cells := Cells(*shape), kind, found)
     return cells
 

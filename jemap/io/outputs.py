@@ -70,14 +70,16 @@ def _holds_profiles(path: Path) -> bool | None:
 
 
 def are_results(names: list[str]) -> bool:
-    """Whether the columns are just those that `export` or `classify` writes."""
-    means = [name + end for name in names[3::3] for end in ("", "_low", "_high")]
-    if (means and names == ["speaker", "label", "count", *means]) or names[:4] == [
-        "speaker",
-        "label",
-        "trust",
-        "weight",
-    ]:
+    """Whether the columns are just those that one of the commands writes. Covariates may follow the speaker."""
+    first = names.index("count") + 1 if "count" in names else len(names)
+    means = [name + end for name in names[first::3] for end in ("", "_low", "_high")]
+    if names == ["label", "covariate", "feature", "estimate", "low", "high"]:
+        return True
+    if names[:1] == ["speaker"] and (
+        (means and names[first - 2 :] == ["label", "count", *means])
+        or names[1:4] == ["label", "trust", "weight"]
+        or names[-3:] == ["distance", "overlap", "p_same"]
+    ):
         return True
     if names[:1] != ["speaker"] or "predicted" not in names:
         return False

@@ -39,9 +39,9 @@ class Group(NamedTuple):
     keys: Keys
     columns: Sequence[Column]
 
-    def tokens(self, width: int) -> Float[np.ndarray, " P"]:
-        owners, totals = self.columns[1].values("<f8", 1 + width)
-        loose, size = Loose.unpacked(*self.columns[2].values("<f8", 4 + width)), len(self.keys)
+    def tokens(self, like: Cells) -> Float[np.ndarray, " P"]:
+        owners, totals = self.columns[1].values("<f8", 1 + like.width)
+        loose, size = Loose.unpacked(*self.columns[2].values("<f8", like.loose.width)), len(self.keys)
         return 0.0 + np.bincount(owners, totals[:, 0], size) + np.bincount(loose.owners, loose.weights, size)
 
 

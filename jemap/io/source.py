@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
 
     texts: dict[str, pa.Array]
     x: Float[np.ndarray, "N D"]  # NaN where a value is missing
-    rows: Sequence[int]  # their numbers, for messages
+    rows: Any  # their numbers, for messages
     done: float  # the share of the file read so far
 
 
@@ -48,7 +48,8 @@ class Source(ABC):
 
     paths: list[Path]
     columns: Columns
-    left_out: Counter[str]  # why tokens were left out ("with no F3"), and how many
+    left_out: Counter[str]  # why tokens were left out ("with no label"), and how many
+    lacking: Counter[str]  # how many of the tokens given lack each feature
     used = 0  # tokens given so far
     digests: list[tuple[str, bytes]]  # each file that has been read, and a hash of what it holds
 
@@ -65,7 +66,7 @@ class Source(ABC):
 
     def rows(self) -> Iterator[Excerpt]:
         """Read all the files, a batch ahead of the caller."""
-        self.left_out, self.used, self.digests = Counter(), 0, []
+        self.left_out, self.lacking, self.used, self.digests = Counter(), Counter(), 0, []
         for rows in ahead(self._read()):
             self.used += len(rows.tokens.x)
             rows.tokens.x.flags.writeable = False  # so that nobody need copy it to keep it

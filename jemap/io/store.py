@@ -20,6 +20,7 @@ from jemap.io import rows, sealed
 from jemap.report import Report
 from jemap.tables import arrow, names
 from jemap.tables.cells import Cells
+from jemap.tables.covariates import Covariate, Effects
 from jemap.tables.inputs import as_ids
 from jemap.tables.tokens import Columns
 from jemap.threads import ahead
@@ -28,6 +29,7 @@ Path = str | os.PathLike[str]
 Identity = tuple[int, int]  # of one state of a stored file
 
 _TABLE = [f"table_{name}" for name in Table._fields]
+_EFFECTS = [f"effect_{name}" for name in Effects._fields[1:]]
 _TOKEN_MODEL = [f"token_{name}" for name in TokenModel._fields]
 
 
@@ -44,6 +46,9 @@ class StoredModel(NamedTuple):
     scoring: str | Table  # "exact", or the table
     token_model: TokenModel | None
     carry_over: float | None
+    word_share: float | None
+    covariates: Effects | None
+    fill: Float[np.ndarray, " D_in"] | None
 
 
 class Header(NamedTuple):
@@ -77,7 +82,7 @@ def write(
             columns = (arrow.from_bytes(*column, pa.large_binary()) for column in group.columns)
             writer.row_group(pa.Table.from_arrays([names.spelled(group.keys, kind), *columns], schema=schema))
             prints.append(names.fingerprints(group.keys))
-            tokens += group.tokens(held.width).sum()
+            tokens += group.tokens(held).sum()
         firsts = np.cumsum(list(map(len, prints)), dtype=np.int64)
         writer.arrays |= _model_arrays(model, None if cells is None else int(firsts[-1]), tokens)
         writer.arrays |= {"fingerprints": np.concatenate(prints), "first_speakers": firsts}
@@ -156,6 +161,8 @@ def _model_arrays(model: StoredModel, speakers: int | None, tokens: float) -> di
         "scale": model.scale,
         "report": model.report and model.report._asdict(),
         "carry_over": model.carry_over,
+        "word_share": model.word_share,
+        "covariates": model.covariates and [one._asdict() for one in model.covariates.covariates],
         "speakers": speakers,
         "tokens": tokens,
     }
@@ -163,6 +170,8 @@ def _model_arrays(model: StoredModel, speakers: int | None, tokens: float) -> di
         "header": np.frombuffer(json.dumps(header, default=np.generic.item).encode(), np.uint8),
         "class_probs": model.class_probs,
         "projection": model.projection,
+        "fill": model.fill,
+        **dict(zip(_EFFECTS, (model.covariates or ())[1:], strict=False)),
         **model.prior._asdict(),
         **({} if isinstance(model.scoring, str) else dict(zip(_TABLE, model.scoring, strict=True))),
         **dict(zip(_TOKEN_MODEL, model.token_model or (), strict=False)),
@@ -173,6 +182,7 @@ def _model_arrays(model: StoredModel, speakers: int | None, tokens: float) -> di
 def _header(file: sealed.Reader) -> Header:
     header = json.loads(file.arrays["header"].tobytes(), object_hook=_with_tuples)
     prior = Prior(**{name: file.arrays.get(name) for name in Prior._fields})
+    covariates = tuple(Covariate(**one) for one in header.get("covariates") or ())
     model = StoredModel(
         prior,
         arrow.from_list(header["classes"]),
@@ -184,14 +194,18 @@ def _header(file: sealed.Reader) -> Header:
         Table(*(file.arrays[name] for name in _TABLE)) if _TABLE[0] in file.arrays else "exact",
         TokenModel(*(file.arrays[name] for name in _TOKEN_MODEL)) if _TOKEN_MODEL[0] in file.arrays else None,
         header.get("carry_over"),
+        header.get("word_share"),
+        Effects(covariates, *(file.arrays[name] for name in _EFFECTS)) if covariates else None,
+        file.arrays.get("fill"),
     )
     return Header(model, header["speakers"], header["tokens"], file.version)
 
 
-def shape_of(model: StoredModel) -> tuple[int, int]:
-    """The classes, and the features that come in."""
+def shape_of(model: StoredModel) -> tuple[int, int, int]:
+    """The classes, the features that come in, and the columns of the design."""
     classes, features = model.prior.mean.shape
-    return classes, features if model.projection is None else len(model.projection)
+    width = features if model.projection is None else len(model.projection)
+    return classes, width, len(model.covariates.offsets) if model.covariates else 0
 
 
 def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,25 +1,32 @@
 """Tokens from tables: one file, several, or a folder; text, workbooks or Parquet."""
 
 import os
+import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial, reduce
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jemap.errors import Doubt, JemapError
-from jemap.io.choosing import Selection, choose, same_columns
+from jemap.io.choosing import Selection, beside, choose, of_speakers, same_columns
 from jemap.io.columns import in_full, listing
+from jemap.io.fields import MISSING
 from jemap.io.outputs import EVALUATION, RESULTS, are_results
 from jemap.io.paths import ANYWHERE, find_files, is_workbook, places, require_distinct_places
 from jemap.io.source import Chunk, Excerpt, Source, all_usable, first_bad_value
 from jemap.io.table import Table
+from jemap.io.tracks import Points, require_tokens, token_column
 from jemap.tables import ids
 from jemap.tables.arrow import from_list, from_numpy, to_numpy
+from jemap.tables.covariates import as_numbers
+from jemap.tables.features import key
 from jemap.tables.names import Names
 from jemap.tables.tokens import Columns, Tokens
 
@@ -35,9 +42,26 @@ class Tables(Source):
         self._mine, first = self.paths, Table(self.paths[0], selection.sheet)
         self._unread: Table | None = first
         spread = self.paths[1 :: 1 + len(self.paths) // SAMPLE_FILES]
-        # A pipe can be read only once.
-        others = (Table(path, selection.sheet) for path in spread if path.is_file())
-        self.columns, reasons = choose(first, others, selection, len(self.paths) > 1)
+
+        def others() -> Iterator[Table]:
+            return (
+                Table(path, selection.sheet) for path in spread if path.is_file()
+            )  # a pipe is read only once
+
+        usual, is_fit = selection.usual, selection.width is None
+        points = Points.named(usual.features or ()) if usual.time else None
+        if points and (selection.time or usual.time or "") in first.header:
+            self._selection = selection = selection._replace(usual=usual._replace(features=points.features))
+        self._read_as, reasons = choose(first, others(), selection, len(self.paths) > 1)
+        self._points = self._tracks(first, points)
+        self.columns = self._read_as._replace(features=self._points.names) if self._points else self._read_as
+        factors = set(map(key, selection.factors))
+        self._numeric = [
+            name
+            for name in self.columns.covariates
+            if is_fit and key(name) not in factors and _is_numeric(name, chain([first], others()))
+        ]
+        self._unused_of_speakers = of_speakers(first, others(), self._read_as) if is_fit else []
         require_distinct_places(self.paths, self.columns.speaker)
         if self.columns.session == "@file" and not {"@folder", "@parent"} & {*self.columns.speaker}:
             _require_distinct_sessions(self.paths)
@@ -46,28 +70,48 @@ class Tables(Source):
         used = {
             *self.columns.speaker,
             self.columns.label,
-            self.columns.session,
-            *(self.columns.features or ()),
+            *beside(self.columns),
+            *(self._read_as.features or ()),
         }
-        unused = [] if selection.features or selection.usual.features else first.header.names
+        unused = [] if selection.features or usual.features else first.header.names
         self._unused = [
             name + f" ({reasons.get(name)})" * (name in reasons)
             for name in unused
             if name and name not in used
         ]
 
+    def _tracks(self, first: Table, known: Points | None) -> Points | None:
+        columns = self._read_as
+        if columns.time is None:
+            require_tokens(first, columns, by_any_name=self._selection.width is None)
+        if not columns.time:
+            if self._selection.token:
+                raise JemapError("--token goes with --time")
+            return None
+        if self._selection.width is not None and not known:
+            raise JemapError("the model was not fitted on tracks, so it cannot use --time")
+        self._read_as = columns = columns._replace(token=columns.token or token_column(first, columns))
+        return known or Points.of(first, columns)
+
     def describe(self) -> str:
-        features, speaker, label, session = self.columns
-        in_sessions = f"session: {listing([session or ''])}; " * bool(
-            session or self._selection.usual.session
+        (features, speaker, label, *context), usual = self.columns, self._selection.usual
+        roles = "".join(
+            f"{role}: {listing(names if isinstance(names, tuple) else [names or ''])}; "
+            for role, names, expected in zip(Columns._fields[3:], context, usual[3:], strict=True)
+            if names or (expected and role in ("session", "covariates"))
         )
+        absent = [name for name in usual.covariates if key(name) not in map(key, self.columns.covariates)]
+        roles += f"missing: {listing(absent)}; " * bool(absent)
+        hint = ",".join([*self.columns.covariates, *self._unused_of_speakers])
         files = self.paths[0] if len(self.paths) == 1 else f"{len(self.paths):,} files"
         return (
             f"Reading {files}. Speaker: {listing(speaker)}; label: {listing([label or ''])}; "
-            f"{in_sessions}features: {in_full(features or ())}"
+            f"{roles}features: {in_full(features or ())}"
             + f"; not used: {listing(self._unused)}" * bool(self._unused)
             + f"\nNot read, since they are not tokens: {listing(map(str, self._passed_over), 8)}"
             * bool(self._passed_over)
+            + f"\nThese columns describe speakers, and could be covariates: {listing(self._unused_of_speakers)}. "
+            f"To use them, give --covariates {shlex.quote(hint)}" * bool(self._unused_of_speakers)
         )
 
     def share(self, rank: int, size: int) -> None:
@@ -81,13 +125,46 @@ class Tables(Source):
                 raise JemapError(
                     f"{path} is a copy of results that jemap wrote, and not tokens; leave it out"
                 )
-            columns, keep = same_columns(table, asked, self.columns), list(map(table.header.find, asked.keep))
+            columns, keep = (
+                same_columns(table, asked, self._read_as),
+                list(map(table.header.find, asked.keep)),
+            )
             named = [*columns.speaker, *filter(None, [columns.label, columns.session])]
-            for chunk in table.chunks([*dict.fromkeys(named + keep)], columns.features or ()):
-                rows = self._sift(table, chunk, columns)
+            texts = [
+                *dict.fromkeys([*named, *(name for name in beside(columns) if name != columns.time), *keep])
+            ]
+            for chunk in self._chunks(table, texts, columns):
+                rows = self._sift(
+                    table,
+                    chunk,
+                    columns._replace(features=self.columns.features) if self._points else columns,
+                )
                 kept = {name: _kept(table, chunk, own) for name, own in zip(asked.keep, keep, strict=True)}
                 yield rows._replace(names=rows.names | kept, done=(index + chunk.done) / len(self._mine))
             self.digests.append((str(path), table.digest(named, columns.features or ())))
+
+    def _chunks(self, table: Table, texts: Sequence[str], columns: Columns) -> Iterable[Chunk]:
+        if not self._points:
+            return table.chunks(texts, columns.features or ())
+        chunks = list(
+            table.chunks(texts, [*(columns.features or ()), table.header.find(self.columns.time or "")])
+        )
+        return [self._points.widened(table, chunks, columns)] if any(len(chunk.x) for chunk in chunks) else []
+
+    def _context(self, table: Table, chunk: Chunk, columns: Columns) -> tuple[Any, Any, dict[str, pa.Array]]:
+        """Sessions, words and covariates, under the first file's names."""
+        sessions = _ids(table, chunk, columns.session, None) if columns.session else None
+        words = _kept(table, chunk, columns.word).cast(pa.string()) if columns.word else None
+        names = {key(name): name for name in self.columns.covariates}
+        covariates = {
+            names.get(key(name), name): _covariate(table, chunk, name) for name in columns.covariates
+        }
+        for name in self._numeric:
+            try:
+                covariates[name] = as_numbers(name, covariates[name])
+            except JemapError as error:
+                raise JemapError(f"{table.path}: {error}") from error
+        return sessions, words, covariates
 
     def _sift(self, table: Table, chunk: Chunk, columns: Columns) -> Excerpt:
         """Refuse bad values, and set aside and count the rows that cannot be used."""
@@ -97,7 +174,7 @@ class Tables(Source):
         if asked.classes and classes is None:
             classes = Names(from_list(asked.classes)).has
         labels = _ids(table, chunk, columns.label, classes) if columns.label else None
-        sessions = _ids(table, chunk, columns.session, None) if columns.session else None
+        sessions, words, covariates = self._context(table, chunk, columns)
         usable = np.ones(len(x), bool)
 
         def leave_out(mask: np.ndarray, why: str) -> None:
@@ -115,15 +192,21 @@ class Tables(Source):
             if bad := first_bad_value(np.where(usable[:, None], x, np.nan), asked.scale, may_be_missing=True):
                 raise JemapError(f"{_cell(table, chunk, features[bad.column], bad.row)}: {bad.cause}")
             missing = np.isnan(x)
-            for column in np.flatnonzero(missing.any(axis=0)):
-                leave_out(missing[:, column], f"with no {features[column].partition('[')[0]}")
+            leave_out(missing.all(1) & (not asked.keep_empty), "with no features")
+            self.lacking.update(dict(zip(features, missing[usable].sum(0).tolist(), strict=True)))
 
         names = {"speaker": speakers} | ({} if labels is None else {"label": labels})
+        tokens = Tokens(x, labels, speakers, None, sessions, words, covariates or None)
         if usable.all():
-            return Excerpt(Tokens(x, labels, speakers, None, sessions), None, names, chunk.done)
+            return Excerpt(tokens, None, names, chunk.done)
         mask = from_numpy(usable)
-        labels, sessions = (None if column is None else column.filter(mask) for column in (labels, sessions))
-        tokens = Tokens(x[usable], labels, speakers.filter(mask), None, sessions)
+        columns_left = [
+            None if column is None else column.filter(mask)
+            for column in (labels, speakers, None, sessions, words)
+        ]
+        tokens = Tokens._make(
+            [x[usable], *columns_left, {name: one.filter(mask) for name, one in covariates.items()} or None]
+        )
         return Excerpt(tokens, usable, names, chunk.done)
 
 
@@ -188,6 +271,21 @@ def _kept(table: Table, chunk: Chunk, column: str) -> pa.Array:
     ):
         return values
     return ids.canonical(values, partial(_cell, table, chunk, column)).cast(pa.string())
+
+
+def _is_numeric(column: str, tables: Iterable[Table]) -> bool:
+    """In the first table where it is not empty."""
+    for table in tables:
+        values = _covariate(table, table.sample([column], []), column)
+        if values.null_count < len(values):
+            return table.header.find(column) in table.numeric_columns()
+    return True
+
+
+def _covariate(table: Table, chunk: Chunk, column: str) -> pa.Array:
+    """As text, which is null where it stands for a missing value."""
+    values = _kept(table, chunk, column).cast(pa.string())
+    return pc.if_else(pc.is_in(values, from_list(MISSING)), pa.nulls(len(values), pa.string()), values)
 
 
 def _joined(parts: list[pa.Array]) -> pa.Array:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jemap.core.stats import Stats
 from jemap.groups import Groups, Rows
@@ -35,12 +35,15 @@ class Unlabelled(NamedTuple):
     x: Float[np.ndarray, "N D"]
     weights: Float[np.ndarray, " N"]
     sizes: Float[np.ndarray, " N"]  # how many tokens each row is the average of
-    values: Float[np.ndarray, "N V"]  # to be summed by class too, as the last round shares the tokens out
+
+    def are_plain(self, features: int) -> bool:
+        """Whether they have no covariates and lack no feature, as the device needs."""
+        return self.x.shape[1] == features and not np.isnan(self.x.sum())
 
 
 class Guessed(NamedTuple):
-    """What one run of EM made of each speaker's unlabelled tokens."""
+    """What EM made of each speaker's unlabelled tokens."""
 
-    counts: Float[np.ndarray, "P C"]
-    sums: Float[np.ndarray, "P C D"]
-    values: Float[np.ndarray, "P C V"]
+    stats: Stats
+    worth: Float[np.ndarray, " P"]  # of one of them
+    even: Bool[np.ndarray, " P"]  # whether it is the run that expects all classes

@@ -44,7 +44,9 @@ def classify(
         np.empty(len(x), np.int32), np.empty(len(x)), np.empty(len(x)), np.empty((len(x), columns))
     )
     ids, exact = known.speakers.ids, classifier.scorer.rule.exact
-    if _on_host(classifier, len(ids), len(x), exact, ONE_CALL, lambda: known.counts(ids)):
+    if np.isnan(x.sum()) or _on_host(
+        classifier, len(ids), len(x), exact, ONE_CALL, lambda: known.counts(ids)
+    ):
         with serial_blas():
             host.classify(classifier, known, x, labels, costs, judged)
     else:
@@ -57,30 +59,31 @@ def classify(
 
 def guess_labels(
     classifier: Classifier, known: Known, tokens: Unlabelled, budget: float = 20 * ONE_CALL
-) -> tuple[Guessed, Float[np.ndarray, " P"]]:
-    """Each speaker's fractional counts, and what one of their tokens is worth. The classifier scores by a table."""
+) -> Guessed:
+    """Each speaker's fractional counts. The classifier scores by a table."""
     found = _run(classifier, known, tokens, soft_labels.FEW_CLASSES, budget)
     worth, class_probs = soft_labels.worth(found.counts, 1.0), known.class_probs(known.speakers.ids)
     evenness = soft_labels.evenness(class_probs, found.counts)
+    even = np.zeros(len(worth), bool)
     if len(tried := np.flatnonzero(evenness > soft_labels.MAYBE_EVEN)):
         some = known._replace(speakers=known.speakers.only(tried))
         again = _run(classifier, some, tokens, soft_labels.ALL_CLASSES, budget)
         plainly = soft_labels.evenness(class_probs[tried], again.counts) > soft_labels.PLAINLY_EVEN
         kept = plainly | (evenness[tried] > soft_labels.EVEN)
-        worth[tried[kept]] = 1
+        worth[tried[kept]], even[tried[kept]] = 1, True
         for whole, part in zip(found, again, strict=True):
             whole[tried[kept]] = part[kept]
-    return found, worth
+    return Guessed(found, worth, even)
 
 
 def _run(
     classifier: Classifier, known: Known, tokens: Unlabelled, run: soft_labels.Run, budget: float
-) -> Guessed:
+) -> Stats:
     (ids, _, sizes, _), shape, rounds = known.speakers, classifier.prior.mean.shape, len(run.most)
-    found = Guessed(
-        *(np.empty((len(ids), shape[0], *rest)) for rest in ((), shape[1:], tokens.values.shape[1:]))
-    )
-    if _on_host(classifier, len(ids), int(sizes.sum()), False, budget / rounds, lambda: known.counts(ids)):
+    found = Stats(np.empty((len(ids), shape[0])), np.empty((len(ids), *shape)))
+    if not tokens.are_plain(shape[1]) or _on_host(
+        classifier, len(ids), int(sizes.sum()), False, budget / rounds, lambda: known.counts(ids)
+    ):
         with serial_blas():
             host.guess_labels(classifier, known, tokens, run, found)
     else:

@@ -1,7 +1,7 @@
 """The core on NumPy, a speaker at a time: for a job too small to repay a device, and for a forked process."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 from jaxtyping import Float
@@ -53,28 +53,53 @@ def classify(
 
 
 def guess_labels(
-    classifier: Classifier, known: Known, tokens: Unlabelled, run: soft_labels.Run, into: Guessed
+    classifier: Classifier, known: Known, tokens: Unlabelled, run: soft_labels.Run, into: Stats
 ) -> None:
-    _, form, scorer = classifier
-
-    def tally(guess: soft_labels.Guess, pieces: list[Rows], values: np.ndarray) -> Stats:
-        with np.errstate(over="ignore", invalid="ignore"):
-            parts = [
-                soft_labels.tally(scorer, guess, *(column[some] for column in (*tokens[:3], values)))
-                for some in pieces
-            ]
-        return reduce(Stats.plus, parts)
-
-    for row, (ids, before, pieces) in enumerate(_each_speaker(known, form)):
+    scorer, plain = classifier.scorer, tokens.are_plain(classifier.prior.mean.shape[1])
+    for row, (ids, before, pieces) in enumerate(_each_speaker(known, classifier.form)):
         guessed, (class_probs,) = before.times(0), known.class_probs(ids)
         for step in range(run.rounds):
-            stats = before.plus(guessed.times(soft_labels.worth(guessed.counts, run.most[step])))
-            means = posterior(form, stats, False).means if stats.counts.any() else form.mean
-            guess = soft_labels.believe(scorer, run, step, guessed, stats, means, class_probs)
-            guessed = tally(guess, pieces, tokens.x)
+            means, guess = _believed(classifier, run, step, before, guessed, class_probs)
+            tally = (
+                partial(soft_labels.tally, scorer, guess)
+                if plain
+                else partial(soft_labels.tally_adjusted, scorer, guess, means)
+            )
+            with np.errstate(over="ignore", invalid="ignore"):
+                guessed = reduce(Stats.plus, (tally(*(column[some] for column in tokens)) for some in pieces))
         into.counts[row], into.sums[row] = guessed
-        if tokens.values.size:
-            into.values[row] = tally(guess, pieces, tokens.values).sums
+
+
+def shares(
+    classifier: Classifier, known: Known, tokens: Unlabelled, found: Guessed
+) -> Iterator[Iterator[tuple[Rows, Float[np.ndarray, "T C"]]]]:
+    """For each speaker, their tokens a few at a time, and each one's share of each class after one more round."""
+
+    def shared(guess: soft_labels.Guess, some: Rows) -> tuple[Rows, np.ndarray]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return some, soft_labels.shares(classifier.scorer, guess, *(column[some] for column in tokens))
+
+    for row, (ids, before, pieces) in enumerate(_each_speaker(known, classifier.form)):
+        run = soft_labels.ALL_CLASSES if found.even[row] else soft_labels.FEW_CLASSES
+        guessed = Stats(found.stats.counts[row], found.stats.sums[row])
+        guess = _believed(classifier, run, run.rounds - 1, before, guessed, known.class_probs(ids)[0])[1]
+        yield map(partial(shared, guess), pieces)
+
+
+def _believed(
+    classifier: Classifier,
+    run: soft_labels.Run,
+    step: int,
+    before: Stats,
+    guessed: Stats,
+    class_probs: np.ndarray,
+) -> tuple[Float[np.ndarray, "C D"], soft_labels.Guess]:
+    stats, form = (
+        before.plus(guessed.times(soft_labels.worth(guessed.counts, run.most[step]))),
+        classifier.form,
+    )
+    means = posterior(form, stats, False).means if stats.counts.any() else form.mean
+    return means, soft_labels.believe(classifier.scorer, run, step, guessed, stats, means, class_probs)
 
 
 def _each_speaker(known: Known, form: Whitened) -> Iterator[tuple[Rows, Stats, list[Rows]]]:

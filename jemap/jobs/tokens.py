@@ -23,7 +23,7 @@ from jemap.core.scoring import Classifier, Scorer
 from jemap.core.soft_labels import Guess, Run
 from jemap.core.stats import Stats
 from jemap.groups import Groups, Rows, offsets_of
-from jemap.jobs import Guessed, Known, Unlabelled
+from jemap.jobs import Known, Unlabelled
 from jemap.jobs.posteriors import unsolvable
 from jemap.solvers import choose
 from jemap.solvers.base import MEANS, Solver, Want, Work
@@ -79,8 +79,8 @@ def _classify_chunk(
     )
 
 
-def guess_labels(classifier: Classifier, known: Known, tokens: Unlabelled, run: Run, into: Guessed) -> None:
-    def give(ids: Rows, _: Rows, found: Guessed, __: None) -> None:
+def guess_labels(classifier: Classifier, known: Known, tokens: Unlabelled, run: Run, into: Stats) -> None:
+    def give(ids: Rows, _: Rows, found: Stats, __: None) -> None:
         for whole, part in zip(into, found, strict=True):
             whole[np.searchsorted(known.speakers.ids, ids)] = part
 
@@ -101,7 +101,7 @@ def guess_labels(classifier: Classifier, known: Known, tokens: Unlabelled, run: 
 def _guess_chunk(
     shared: Shared, known: tuple[Stats, Array], sizes: Array, tokens: tuple, *, piece: int, tiling: Tiling
 ) -> tuple[tuple, None]:
-    (solver, state, scorer, run), (x, *_, values) = shared, tokens
+    solver, state, scorer, run = shared
 
     def believe(step: Array | int, speaker: tuple) -> tuple[Array, Guess]:
         (before, class_probs), guessed = speaker
@@ -109,25 +109,20 @@ def _guess_chunk(
         ok, means, *_ = solver.checked(state, stats, MEANS)
         return ok, soft_labels.believe(scorer, run, step, guessed, stats, means, class_probs)
 
-    def tally(guesses: Guess, values: Array) -> Stats:
-        return tiling.sum(partial(soft_labels.tally, scorer), guesses, sizes, (*tokens[:3], values))
-
     def next_round(step: Array, carry: tuple) -> tuple:
-        solved, guessed, _ = carry
+        solved, guessed = carry
         ok, guesses = in_pieces(partial(believe, step), (known, guessed), piece, (sizes > 0).sum())
         # No other solver would mend a token that could not be scored.
         ok |= jnp.isnan(guessed.counts).any(1)
-        return solved & ok, tally(guesses, x), guesses
+        return solved & ok, tiling.sum(partial(soft_labels.tally, scorer), guesses, sizes, tokens)
 
-    shapes = jax.eval_shape(jax.vmap(partial(believe, 0)), (known, known[0]))[1]
-    start = jnp.ones(len(sizes), bool), *jax.tree.map(jnp.zeros_like, (known[0], shapes))
-    ok, (counts, sums), guesses = jax.lax.fori_loop(0, run.rounds, next_round, start)
-    return (ok, Guessed(counts, sums, tally(guesses, values).sums if values.size else sums[..., :0])), None
+    start = jnp.ones(len(sizes), bool), jax.tree.map(jnp.zeros_like, known[0])
+    return jax.lax.fori_loop(0, run.rounds, next_round, start), None
 
 
 def _run(job: TokenJob, classifier: Classifier, extra: Any, speakers: Groups, counts_of: Callable) -> None:
     """Each speaker whom a solver fails is run again, with a more careful one."""
-    place, (prior, _, (rule, token_model)) = Place.of(), classifier
+    place, (prior, _, (rule, *others)) = Place.of(), classifier
     # A speaker's share of the scratch is also their predictive distribution, and their sums of tokens.
     own = max(
         prior.noise.size // (1 if rule.exact else 16),
@@ -152,10 +147,8 @@ def _run(job: TokenJob, classifier: Classifier, extra: Any, speakers: Groups, co
 
     with computing():
         rules = kept(place, prior, type(rule), lambda: rule)
-        small = place.copies((token_model, extra))
-        constants = [
-            (Scorer(rule, tokens), extra) for rule, (tokens, extra) in zip(rules, small, strict=True)
-        ]
+        small = place.copies((others, extra))
+        constants = [(Scorer(rule, *rest), extra) for rule, (rest, extra) in zip(rules, small, strict=True)]
         for start in range(0, len(speakers.ids), step := 1 + COUNTS_AT_ONCE // len(prior.mean)):
             counts = counts_of(block := speakers.only(slice(start, start + step)))
             solvers = choose.for_counts(prior, counts, Want(True, rule.exact))

@@ -79,7 +79,9 @@ def learn(corpus: Corpus, settings: Settings) -> Fit:
         fences = [] if plain else outliers.fences(first._replace(sample=sample))
         sample = sample.take(outliers.inside(fences, sample))
         origins = outliers.class_means(sample, first.origins)
-        projection = learn_projection(sample, origins, wide=not plain or origins.size > settings.max_dense)
+        projection = learn_projection(
+            sample, origins, not plain or origins.size > settings.max_dense, settings.tracks
+        )
         # Machines that round differently could turn an axis round, so all take process 0's.
         origins, *matrices = corpus.team.first([origins, *projection])
         projection = Projection(*matrices)
@@ -87,12 +89,16 @@ def learn(corpus: Corpus, settings: Settings) -> Fit:
         origins, projected = projection(origins), projection.unflattered(sample)
         sieve = cleaning.sieve(projected, origins) if fences else lambda batch: batch
 
+        used: list[int] = []
+
         def prepare(batch: Batch) -> Batch:
             kept = outliers.inside(fences, batch) & ~tokens_as_seen.has_blank(batch.x)
-            return sieve(projection.unflattered(batch if kept.all() else batch.take(kept)))
+            batch = sieve(projection.unflattered(batch if kept.all() else batch.take(kept)))
+            used.append(len(batch.x))
+            return batch
 
         cells = reduce(drawn, origins, prepare)
-        if left_out := int(first.counts.sum() - cells.counts.sum()):
+        if left_out := int(first.counts.sum() - corpus.team.total([np.array(float(sum(used)))])[0]):
             notes.append(f"tokens far from their class were left out of the prior: {left_out:,}")
         if projection.matrix is not None:
             notes.append(_describe(projection.matrix))
@@ -109,7 +115,9 @@ def learn(corpus: Corpus, settings: Settings) -> Fit:
         carried = None if drawn.people is None else carry_over(fitted, cells, drawn.people)
         if drawn.people is not None and carried is None:
             notes.append("no speaker has two sessions, so the model will pool a speaker's sessions")
-        if not plain:
+        if not (plain or settings.calibrated):
+            token_model = tokens_as_seen
+        elif not plain:
             settings.begin("calibrating on held-out speakers")
             trials = _held_out(fitted, cells, found, sieve(projected))
             token_model = calibrate(

@@ -118,8 +118,8 @@ def _without_labels(
     )
     known = Known.of(Groups.of(heard.owners), _stats(tokens, turn < 0, classes), class_probs)
     guesser = classifier._replace(scorer=classifier.scorer._replace(tokens=model))
-    unlabelled = Unlabelled(heard.x, each := np.ones(len(heard.x)), each, heard.x[:, :0])
-    (counts, sums, _), worth = anywhere.guess_labels(guesser, known, unlabelled, anywhere.ONE_COMPILATION)
+    unlabelled = Unlabelled(heard.x, each := np.ones(len(heard.x)), each)
+    (counts, sums), worth, _ = anywhere.guess_labels(guesser, known, unlabelled, anywhere.ONE_COMPILATION)
     return _tested(
         classifier, Stats(worth[:, None] * counts, worth[:, None, None] * sums), np.inf, tokens, most
     )
@@ -131,7 +131,7 @@ def _some_classes(tokens: Batch, classes: int, share: float) -> Bool[np.ndarray,
 
 
 def _stats(tokens: Batch, chosen: Bool[np.ndarray, " N"], classes: int) -> Stats:
-    (x, labels, owners), speakers = tokens.take(chosen), tokens.owners.max() + 1
+    (x, labels, owners, _), speakers = tokens.take(chosen), tokens.owners.max() + 1
     totals = add_by(
         np.zeros((speakers * classes, 1 + x.shape[1])),
         owners * classes + labels,

@@ -57,7 +57,7 @@ def _rough_prior(sample: Batch, origins: Float[np.ndarray, "C D"]) -> Prior:
 
 def _are_trusted(screen: Screen, referee: Referee, batch: Batch) -> Bool[np.ndarray, " N"]:
     kept = screen.suspicion(batch.x, batch.labels) <= 1
-    x, labels, _ = batch.take(~kept)
+    x, labels, *_ = batch.take(~kept)
     ones, each = np.ones(len(x)), np.arange(len(x))
     kept[~kept] = (
         referee.trust(

@@ -22,9 +22,10 @@ class Batch(NamedTuple):
     x: Float[np.ndarray, "N D"]
     labels: Int[np.ndarray, " N"]
     owners: Int[np.ndarray, " N"]
+    weights: Float[np.ndarray, " N"] | None = None  # which only `reduce` heeds
 
     def take(self, rows: np.ndarray | slice) -> "Batch":
-        return Batch(self.x[rows], self.labels[rows], self.owners[rows])
+        return Batch._make(None if column is None else column[rows] for column in self)
 
 
 class Corpus(NamedTuple):
@@ -107,8 +108,10 @@ def narrowed(corpus: Corpus, speakers: int, capped: bool) -> tuple[Corpus, int]:
         step = max(BATCH_NUMBERS // corpus.features, 1)
         for batch in corpus.batches():
             for start in range(0, len(batch.x), step):
-                x, labels, owners = batch.take(slice(start, start + step))
-                part = Batch(np.ascontiguousarray(x, np.float64), labels.astype(np.intp), rank[owners])
+                x, labels, owners, weights = batch.take(slice(start, start + step))
+                part = Batch(
+                    np.ascontiguousarray(x, np.float64), labels.astype(np.intp), rank[owners], weights
+                )
                 if shares.min() < 1:  # a rare class keeps its tokens
                     part = part.take(_luck(part) < np.maximum(shares[owners], 4 / tokens[labels]))
                 yield part
@@ -155,10 +158,11 @@ def reduce(
     counts, sums = np.zeros(corpus.speakers * classes), np.zeros((corpus.speakers * classes, features))
     squares = np.zeros((FOLDS * classes, features, features))
     for batch in corpus.batches():
-        x, labels, owners = prepare(_chosen(batch))
+        x, labels, owners, weights = prepare(_chosen(batch))
         x = x - origins.take(labels, axis=0)
-        np.add.at(counts, owners * classes + labels, 1.0)
-        add_by(sums, owners * classes + labels, x)
+        np.add.at(counts, owners * classes + labels, 1.0 if weights is None else weights)
+        add_by(sums, owners * classes + labels, x, weights)
+        x = x if weights is None else x * np.sqrt(weights)[:, None]
         groups = Groups.of(owners % FOLDS * classes + labels)
         for group, rows in zip(
             groups.ids, np.split(x.take(groups.order, axis=0), groups.starts[1:]), strict=False
@@ -166,7 +170,7 @@ def reduce(
             squares[group] += rows.T @ rows
     counts, sums, squares = corpus.team.total((counts, sums, squares))
     counts, offsets = counts.reshape(-1, classes), sums.reshape(-1, classes, features)
-    offsets /= np.maximum(counts, 1)[..., None]
+    offsets /= np.maximum(counts, 1e-300)[..., None]
     scatter = squares.reshape(FOLDS, classes, features, features)
     for fold in range(FOLDS):
         scatter[fold] -= class_products(offsets[fold::FOLDS], counts[fold::FOLDS])
@@ -212,7 +216,7 @@ class _Sample:
         batch = batch.take(batch.owners < self.bar)
         luck = _luck(batch)
         keys = np.maximum(batch.owners + luck, luck * min(SAMPLE_SPEAKERS, self.corpus.speakers))
-        self.parts.append((keys[keys < self.bar], *batch.take(keys < self.bar)))
+        self.parts.append((keys[keys < self.bar], *batch.take(keys < self.bar)[:3]))
         if sum(len(part[0]) for part in self.parts) > 2 * self.size:
             self._cut(self._joined())
 

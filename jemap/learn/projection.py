@@ -50,7 +50,9 @@ class Projection(NamedTuple):
         return batch._replace(x=x)
 
 
-def learn_projection(sample: Batch, origins: Float[np.ndarray, "C D"], wide: bool) -> Projection:
+def learn_projection(
+    sample: Batch, origins: Float[np.ndarray, "C D"], wide: bool, tracks: bool
+) -> Projection:
     """A matrix of noughts and ones only picks some of the features."""
     classes, features = origins.shape
     centred = sample.x - sample.x[0]
@@ -62,7 +64,11 @@ def learn_projection(sample: Batch, origins: Float[np.ndarray, "C D"], wide: boo
     axes = min(classes - 1 + SPEAKER_AXES, MOST_AXES, max(WIDE, int((2**26 / classes) ** 0.5)))
     if len(varying) <= max(WIDE, axes) or not wide:
         # With fewer tokens than features, some only seem redundant.
-        kept = varying[_independent(centred[:, varying])] if len(centred) > 2 * len(varying) else varying
+        kept = (
+            varying[_independent(centred[:, varying])]
+            if len(centred) > 2 * len(varying) and not tracks
+            else varying
+        )
         return Projection(None if len(kept) == features else np.eye(features)[:, kept])
     found = _discriminants(Batch(sample.x[:, varying], *sample[1:]), origins[:, varying], axes)
     matrices = np.zeros((len(found), features, found.shape[-1]))
@@ -189,7 +195,7 @@ def _log_loss(sample: Batch, means: Float[np.ndarray, "C E"], held: Bool[np.ndar
     features, residuals = means.shape[1], sample.x - means[sample.labels]
     pooled = residuals[~held].T @ residuals[~held] / (~held).sum() + 1e-6 * np.eye(features)
     classes = np.argsort(-np.bincount(sample.labels), kind="stable")[:50]
-    x, labels, _ = sample.take(np.flatnonzero(held & np.isin(sample.labels, classes))[:3000])
+    x, labels, *_ = sample.take(np.flatnonzero(held & np.isin(sample.labels, classes))[:3000])
     scores = np.empty((len(x), len(classes)))
     for column, label in enumerate(classes):
         own = residuals[~held & (sample.labels == label)]

@@ -18,6 +18,8 @@ class Settings:
     structure: str = "full"
     progress: Callable[[str], None] | None = field(default=None, repr=False)
 
+    calibrated: bool = True  # whether a default fit learns its token model
+    tracks: bool = False  # whether to keep features that follow from the others, as smoothed time points may
     max_dense: int = 2048  # CD, above which the prior takes the factor form
     # Flops for a pass over the pilot speakers. Between these two, both forms are fitted and compared.
     dense_is_cheap: float = 1e12

@@ -1,4 +1,4 @@
-"""Pictures of a speaker, of a prior and of an evaluation. Each function returns a matplotlib figure."""
+"""Pictures of a speaker, of a study, of a prior and of an evaluation. Each function returns a matplotlib figure."""
 
 from importlib.util import find_spec
 
@@ -8,5 +8,6 @@ if find_spec("matplotlib") is None:
 from jemap.plots.evaluation import curves
 from jemap.plots.prior import correlations
 from jemap.plots.speaker import adaptation
+from jemap.plots.study import change, pair
 
-__all__ = ["adaptation", "correlations", "curves"]
+__all__ = ["adaptation", "change", "correlations", "curves", "pair"]

@@ -1,6 +1,5 @@
 """One speaker's classes before and after adaptation."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from jemap.errors import JemapError
 from jemap.model import Model
 from jemap.plots.style import GREY, VERBATIM, find_classes, find_feature, panels
 from jemap.profiles import Profiles
+from jemap.tables.features import formant, series
 from jemap.tables.inputs import as_ids
 
 MOST_CLASSES = 100
@@ -46,12 +46,14 @@ def adaptation(
 
     `features` names the horizontal and the vertical axis. They default to F2 and F1, which are drawn as a
     vowel chart, or else to the two that part the classes best. Tokens `x` with `labels` are shown as dots.
+    Formants with several time points are drawn as tracks.
     """
     model = profiles.model
     if speaker not in profiles:
         raise JemapError(f"there is no profile for speaker {speaker!r}")
     chosen = find_classes(model, classes, MOST_CLASSES)
-    columns = _columns(model, features)
+    tracks = _tracks(model) if features is None else []
+    columns = [own[len(own) // 2] for own in tracks] or _columns(model, features)
     posterior = profiles.posterior([speaker])
     assert posterior.variances is not None
     before = _shapes(model, model.prior.mean, model.prior.blocks, columns)
@@ -62,10 +64,19 @@ def adaptation(
     figure, (left, right) = panels(2, 10, 5.2, shared=True)
     for k, colour in zip(chosen, _colours(len(chosen)), strict=True):
         name = str(model.classes[k])
-        _draw(left, before[k], name, colour, said=False)
-        _draw(right, after[k], name, colour, said=counts[k] > 0)
-        right.plot(*np.transpose([before[k].centre, after[k].centre]), color=colour, linewidth=1, alpha=0.8)
-        right.plot(*before[k].centre, "+", color=colour, markersize=5)
+        if tracks:
+            for axes, means, said in (
+                (left, model.prior.mean, False),
+                (right, posterior.means[0], counts[k] > 0),
+            ):
+                _draw_track(axes, model.to_units(means[k])[tracks], name, colour, said)
+        else:
+            _draw(left, before[k], name, colour, said=False)
+            _draw(right, after[k], name, colour, said=counts[k] > 0)
+            right.plot(
+                *np.transpose([before[k].centre, after[k].centre]), color=colour, linewidth=1, alpha=0.8
+            )
+            right.plot(*before[k].centre, "+", color=colour, markersize=5)
         across, up = dots[dot_classes == k].T
         for axes in (left, right):
             axes.scatter(across, up, s=14, color=colour, zorder=3)
@@ -74,7 +85,11 @@ def adaptation(
     left.set_title("Before: any speaker", loc="left", fontsize=12)
     right.set_title(f"After: speaker {speaker}, from {enrolled}", loc="left", fontsize=12, **VERBATIM)
     _name_axes(model, columns, left, right)
-    figure.legend(handles=_key(len(dots) > 0), loc="outside lower center", ncols=4, frameon=False)
+    if tracks:
+        left.set(xlabel="F2", ylabel="F1")
+        right.set_xlabel("F2")
+    else:
+        figure.legend(handles=_key(len(dots) > 0), loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
@@ -84,17 +99,30 @@ def _columns(model: Model, features: Sequence[str] | None) -> list[int]:
         if len(set(columns)) != len(columns) or len(columns) not in (1, 2):
             raise JemapError(f"a chart shows one feature or two different ones, not {list(features)}")
         return columns
-    formants = [_formant(name) for name in model.coordinates]
+    formants = [formant(name) for name in model.coordinates]
     if 1 in formants and 2 in formants:
         return [formants.index(2), formants.index(1)]
     separation = model.prior.mean.var(axis=0) / np.diag(model.prior.noise.mean(axis=0))
     return np.argsort(-separation)[:2].tolist()
 
 
-def _formant(name: str) -> int | None:
-    """2 for `f2`, `F2_50` or `F2 (Hz)`; None for anything that is not the name of a formant."""
-    match = re.match(r"f([1-5])(?!\d)", name, re.IGNORECASE)
-    return int(match[1]) if match else None
+def _tracks(model: Model) -> list[list[int]]:
+    """The time points of F2 and of F1, if both have the same several; or nothing."""
+    points = [[d for d, name in enumerate(model.coordinates) if formant(name) == number] for number in (2, 1)]
+    ends = [[model.coordinates[d][2:] for d in own] for own in points]
+    return points if ends[0] == ends[1] and len(ends[0]) > 1 and len(set(map(series, ends[0]))) == 1 else []
+
+
+def _draw_track(axes: Axes, points: Float[np.ndarray, "2 T"], name: str, colour: Any, said: bool) -> None:
+    axes.plot(*points, ".-" if said else ".--", color=colour, linewidth=1.6 if said else 1)
+    axes.annotate(
+        "",
+        tuple(points[:, -1]),
+        tuple(points[:, -2]),
+        arrowprops={"arrowstyle": "-|>", "color": colour, "shrinkB": 0},
+    )
+    x, y = points[:, 0]
+    axes.text(x, y, name, color=colour, size=15 if len(name) <= 2 else 9, **_NAME, **VERBATIM)
 
 
 def _shapes(
@@ -152,7 +180,7 @@ def _name_axes(model: Model, columns: list[int], left: Axes, right: Axes) -> Non
             axis.set_minor_locator(ticker.NullLocator())
     if len(names) == 1:
         left.set_yticks([])
-    elif [_formant(name) for name in names] == [2, 1]:
+    elif [formant(name) for name in names] == [2, 1]:
         left.invert_xaxis()
         left.invert_yaxis()
 

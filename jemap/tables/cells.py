@@ -48,12 +48,13 @@ class Cells:
     other threads can see holds their `lock`.
     """
 
-    def __init__(self, classes: int, width: int, part: Part = WHOLE) -> None:
-        self.classes, self.width, self.part = classes, width, part
+    def __init__(self, classes: int, width: int, design: int = 0, part: Part = WHOLE) -> None:
+        """`design` is the number of columns that covariates add to a loose row."""
+        self.classes, self.width, self.design, self.part = classes, width, design, part
         self.names = Names()
         self.totals: Float[np.ndarray, "cells 1+D"] = np.zeros((0, 1 + width))  # a count, then the sums
         self.stamps = np.zeros(0, np.int64)
-        self.loose = Ragged(4 + width)
+        self.loose = Ragged(5 + width + design)
         self.class_probs = Ragged(2)  # a class and its probability, for speakers who have their own
         self.files = np.zeros((0, 3), np.uint64)  # a record of each that went in; see `cli/repeats.py`
         self.evidence: Any = None  # what a model has made of them, which `adaptation/weighing.py` keeps here
@@ -71,6 +72,10 @@ class Cells:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, lock=shared_lock())
+
+    def emptied(self, part: Part = WHOLE) -> "Cells":
+        """New ones of this shape."""
+        return Cells(self.classes, self.width, self.design, part)
 
     @property
     def rows(self) -> Rows:
@@ -270,20 +275,20 @@ class Cells:
         features: np.ndarray | None = None,
         only: Rows | None = None,
     ) -> None:
-        """Add another's totals. Its class k is class relabel[k] here, and features[d] there is d here."""
+        """Add another's totals. Its class k is relabel[k] here. Column d here is its features[d], or 0 for -1."""
         self.hold_files(other.files)
         self.reserve(len(other.names if only is None else only))
         for theirs, (owners, labels, their_slots) in other.blocks(_MERGED_BYTES, _MERGED_BYTES, only):
             totals = other.totals.take(their_slots, axis=0)
-            if features is not None and (np.diff(features) != 1).any():
-                totals[:, 1:] = totals[:, 1 + features]
+            if features is not None and (np.diff(features[: self.width]) != 1).any():
+                totals[:, 1:] = totals[:, 1 + features[: self.width]]
             rows = self.admit(other.names.take(theirs))
             slots = self.slots(rows[owners], labels if relabel is None else relabel[labels])
             self.totals[slots] += totals
             self.touch(rows)
         for theirs, loose in other._loose_blocks(other.rows if only is None else only):
             labels = loose.labels if relabel is None else np.append(relabel, -1)[loose.labels]
-            x = loose.x if features is None else loose.x[:, features]
+            x = loose.x if features is None else np.where(features < 0, 0, loose.x[:, features])
             self.add_loose(self.names.find(other.names.take(theirs)), loose._replace(labels=labels, x=x))
         theirs = other.class_probs.holders() if only is None else only[other.class_probs.sizes(only) > 0]
         if len(theirs):  # a speaker who has their own here keeps them

@@ -18,6 +18,7 @@ LABEL_NAMES = (
     ("label",),
     ("vowel", "vowel_id", "class", "phone", "phoneme", "intervalname", "keyword", "gesture"),
 )
+WORD = "word"
 _KNOWN = {name for group in SPEAKER_NAMES + LABEL_NAMES for name in group}
 
 _FORMANT = re.compile(
@@ -102,6 +103,12 @@ def conventional(names: Sequence[str]) -> list[list[str]]:
     if weak and not (forms or strong) and len(names) > 2 * len(weak):
         choices.insert(0, set(names))
     return [[name for name in names if name in choice] for choice in choices if choice]
+
+
+def formant(name: str) -> int | None:
+    """2 for `f2`, `F2_50`, `F2@20` or `F2 (Hz)`; None for anything that is not the name of a formant."""
+    match = re.match(r"f([1-5])(?!\d)", name, re.IGNORECASE)
+    return int(match[1]) if match else None
 
 
 def rises(column: Float[np.ndarray, " N"], speakers: Int[np.ndarray, " N"]) -> bool:

@@ -7,8 +7,9 @@ import pyarrow as pa
 
 from jemap.errors import JemapError
 from jemap.tables import arrow
-from jemap.tables.features import is_known, unfit
+from jemap.tables.features import WORD, is_known, key, unfit
 from jemap.tables.inputs import (
+    Context,
     Features,
     as_arrow,
     as_ids,
@@ -16,6 +17,7 @@ from jemap.tables.inputs import (
     as_tokens,
     check,
     column_names,
+    name_of,
     refuse_column_names,
 )
 from jemap.tables.names import Ids, Names
@@ -30,14 +32,24 @@ class Corpus(NamedTuple):
     notes: tuple[str, ...]  # of the columns that were passed over
 
 
-def as_corpus(x: Any, labels: Any, speakers: Any, sessions: Any = None) -> Corpus:
+def as_corpus(x: Any, labels: Any, speakers: Any, context: Context = Context()) -> Corpus:
     """A frame that holds the labels or the speakers too is a whole table, of which not every number is a feature."""
-    refuse_column_names(x, labels, speakers, sessions)
+    refuse_column_names(x, labels, speakers, *context[:2])
+    context = context.or_from(x, WORD, ())
     names = column_names(x) or []
-    given = {"labels": labels, "speakers": speakers, "sessions": sessions} if names else {}
+    given = (
+        {"labels": labels, "speakers": speakers, "sessions": context.sessions, "words": context.words}
+        if names
+        else {}
+    )
     ids = {name for what, column in given.items() for name in _holders(x, names, column, what)}
+    others = {
+        WORD,
+        *(key(str(name)) for name in column_names(context.covariates) or [name_of(context.covariates)]),
+    }
+    ids |= {name for name in names if key(str(name)) in others}
     matrix, features = as_matrix({str(name): x[name] for name in names if name not in ids} if ids else x)
-    tokens = as_tokens(matrix, labels, speakers, None, sessions, None, ())
+    tokens = as_tokens(matrix, labels, speakers, None, context, None, ())
     if not (ids and features):
         return Corpus(tokens, features, ())
     check(tokens)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import numpy as np
@@ -16,6 +16,7 @@ from jaxtyping import Float
 from jemap.core.checks import as_floats
 from jemap.errors import JemapError
 from jemap.tables import arrow, ids
+from jemap.tables.features import key
 from jemap.tables.keys import FEW
 from jemap.tables.names import Ids
 from jemap.tables.tokens import Soft, Tokens
@@ -24,26 +25,87 @@ Features = tuple[str, ...] | None
 _ARROW_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
 
 
+class Context(NamedTuple):
+    """What a user may say of tokens, besides whose they are and their labels."""
+
+    sessions: Any = None
+    words: Any = None
+    covariates: Any = None
+
+    def or_from(self, x: Any, word: str | None, covariates: Sequence[str]) -> "Context":
+        """With the word and the covariates that are not given taken from a frame's columns of these names."""
+        names = (
+            {key(name): name for name in column_names(x) or () if isinstance(name, str)}
+            if word or covariates
+            else {}
+        )
+        words = x[names[key(word)]] if self.words is None and word and key(word) in names else self.words
+        own = {name: x[names[key(name)]] for name in covariates if key(name) in names}
+        return Context(self.sessions, words, (own or None) if self.covariates is None else self.covariates)
+
+
 def as_tokens(
-    x: Any, labels: Any, speakers: Any, weights: Any, sessions: Any, features: Features, classes: Any
+    x: Any, labels: Any, speakers: Any, weights: Any, context: Context, features: Features, classes: Any
 ) -> Tokens:
-    """One label, speaker, weight or session stands for all the tokens."""
-    refuse_column_names(x, labels, speakers, sessions)
+    """One label, speaker, weight, session, word or value of a covariate stands for all the tokens."""
+    refuse_column_names(x, labels, speakers, context.sessions, context.words)
     matrix, _ = as_matrix(x, features)
     size = len(matrix)
     if weights is not None:
         weights = as_floats("weights", weights)
         weights = np.full(size, weights) if weights.ndim == 0 else weights
-    sessions = None if sessions is None else as_ids(sessions, "sessions", size)
+    sessions, words = (
+        None if given is None else as_ids(given, what, size)
+        for what, given in zip(Context._fields, context[:2], strict=False)
+    )
     labels, speakers = _as_labels(labels, size, classes), as_ids(speakers, "speakers", size)
-    return Tokens(matrix, labels, speakers, weights, sessions)
+    return Tokens(
+        matrix, labels, speakers, weights, sessions, words, _as_covariates(context.covariates, size)
+    )
+
+
+def _as_covariates(given: Any, size: int) -> dict[str, pa.Array] | None:
+    """Numbers become floats, unless they are categorical; all else becomes text."""
+    if given is None:
+        return None
+    if (names := column_names(given)) is None and not name_of(given):
+        raise JemapError("covariates must be a frame or a dict of columns, as in frame[['yob', 'gender']]")
+    found = {}
+    for name, values in (
+        {str(name): given[name] for name in names} if names is not None else {given.name: given}
+    ).items():
+        try:
+            column = arrow.whole(
+                pa.array(values)
+                if str(getattr(values, "dtype", "")) == "category"
+                else as_arrow([values] * size if values is None or np.isscalar(values) else values)
+            )
+        except (*_ARROW_ERRORS, TypeError) as error:
+            raise JemapError(f"covariate {name!r} must be all numbers or all text: {error}") from error
+        if (
+            pa.types.is_integer(column.type)
+            or pa.types.is_floating(column.type)
+            or pa.types.is_decimal(column.type)
+        ):
+            numbers = arrow.to_numpy(column.cast(pa.float64(), safe=False), np.nan)
+            found[name] = arrow.from_numpy(numbers, ~np.isnan(numbers))
+        elif pa.types.is_temporal(column.type):
+            raise JemapError(
+                f"covariate {name!r} holds times: give it as a number, such as the year, or as text"
+            )
+        else:
+            if pa.types.is_dictionary(column.type):  # Arrow cannot decode one of string views
+                column = column.dictionary.cast(pa.string()).take(column.indices)
+            found[name] = ids.canonical(column, f"covariate {name!r}, row {{}}".format).cast(pa.string())
+    return found
 
 
 def check(tokens: Tokens) -> None:
     """Everything about a batch that does not depend on a model."""
     labels = tokens.labels.probabilities if isinstance(tokens.labels, Soft) else tokens.labels
-    size = len(tokens.x)
-    for what, column in zip(Tokens._fields[1:], (labels, *tokens[2:]), strict=True):
+    size, columns = len(tokens.x), dict(zip(Tokens._fields[1:-1], (labels, *tokens[2:-1]), strict=True))
+    columns |= {f"values of {name!r}": values for name, values in (tokens.covariates or {}).items()}
+    for what, column in columns.items():
         if (
             column is not None
             and (given := len(column) if isinstance(column, Ids) else column.shape[0]) != size

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, UInt64
+from jaxtyping import Float, Int, UInt64
 
 Keys = UInt64[np.ndarray, "N words"]
 
@@ -164,7 +164,7 @@ def with_room(array: np.ndarray, rows: int) -> np.ndarray:
     if rows <= len(array):
         return array
     row_bytes = array.itemsize * math.prod(array.shape[1:])
-    spare = min(7 * rows, max(rows // 2, _SPARE_BYTES // row_bytes))
+    spare = min(7 * rows, max(rows // 2, _SPARE_BYTES // max(row_bytes, 1)))
     longer = np.zeros((rows + spare, *array.shape[1:]), array.dtype)
     longer[: len(array)] = array
     return longer
@@ -176,3 +176,22 @@ def _widen(keys: Keys, words: int) -> Keys:
     wide = np.zeros((len(keys), words), np.uint64)
     wide[:, : keys.shape[1]] = keys
     return wide
+
+
+def distinct(*columns: np.ndarray) -> tuple[Int[np.ndarray, " K"], Int[np.ndarray, " N"]]:
+    """For columns of whole numbers: where each distinct row first comes, and each row's place among those."""
+    places = (index := KeyIndex()).add(as_keys(*columns))
+    first = np.empty(len(index), np.intp)
+    first[places[::-1]] = np.arange(len(places))[::-1]
+    return first, places
+
+
+def as_keys(*columns: np.ndarray) -> Keys:
+    return np.stack(columns, axis=1, dtype=np.int64, casting="unsafe").view(np.uint64)
+
+
+def patterns(x: Float[np.ndarray, "N D"]) -> Int[np.ndarray, " N"]:
+    """A hash of which features each token lacks."""
+    if not np.isnan(x.sum()):
+        return np.zeros(len(x), np.int64)
+    return np.isnan(x) @ np.random.default_rng(0).integers(2**62, size=x.shape[1])

@@ -1,4 +1,8 @@
-"""Loose tokens: the few that cannot yet be trusted to a cell, kept as they came; and the cells of named sessions."""
+"""Loose tokens: the few that cannot yet be trusted to a cell, kept as they came; and the cells of groups.
+
+A *group* is a speaker's tokens of one class that share a session, a word, and the features that they lack. A row's `x`
+is on the model's scale, and is followed by the design of any covariates.
+"""
 
 from typing import NamedTuple
 
@@ -8,22 +12,23 @@ from jaxtyping import Float, Int
 
 from jemap.core.stats import add_by
 from jemap.groups import Groups, Rows, offsets_of, order_by
-from jemap.tables.keys import hashed, with_room
+from jemap.tables.keys import distinct, hashed, patterns, with_room
 from jemap.tables.names import Ids, Names
 
 MOST_LOOSE = 512  # of a session's suspect tokens, and as many again of those with no label
 MOST_SESSIONS = 8  # of a speaker, beside the unnamed one
 
-# The kinds of row: one token; the average of some past the limit; that of a named session's trusted ones.
+# The kinds of row: one token; the average of some past the limit; that of a group's trusted ones.
 TOKEN, POOL, TRUSTED = 0, 1, 2
 # A session's key is a hash of its id, which a float holds exactly, or else one of these.
 UNNAMED, FOLDED = 0.0, -1.0
 
 
-def session_keys(sessions: Ids | None, size: int) -> Float[np.ndarray, " N"]:
-    if sessions is None or pa.null() in (sessions.type, getattr(sessions.type, "value_type", None)):
+def group_keys(ids: Ids | None, size: int) -> Float[np.ndarray, " N"]:
+    """For sessions or words."""
+    if ids is None or pa.null() in (ids.type, getattr(ids.type, "value_type", None)):
         return np.full(size, UNNAMED)
-    codes = (names := Names()).add(sessions)
+    codes = (names := Names()).add(ids)
     return np.append(hashed(names.keys) >> np.uint64(12), UNNAMED)[codes]
 
 
@@ -34,20 +39,21 @@ class Loose(NamedTuple):
     labels: Int[np.ndarray, " L"]
     kinds: Int[np.ndarray, " L"]
     sessions: Float[np.ndarray, " L"]
+    words: Float[np.ndarray, " L"]
     weights: Float[np.ndarray, " L"]
     x: Float[np.ndarray, "L D"]
 
     @classmethod
-    def unpacked(cls, owners: Int[np.ndarray, " L"], rows: Float[np.ndarray, "L 4+D"]) -> "Loose":
+    def unpacked(cls, owners: Int[np.ndarray, " L"], rows: Float[np.ndarray, "L 5+D"]) -> "Loose":
         labels, kinds = rows[:, :2].T.astype(np.intp, order="C")
-        return cls(owners, labels, kinds, rows[:, 2], rows[:, 3], rows[:, 4:])
+        return cls(owners, labels, kinds, rows[:, 2], rows[:, 3], rows[:, 4], rows[:, 5:])
 
     @classmethod
     def joined(cls, *parts: "Loose") -> "Loose":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     @property
-    def packed(self) -> Float[np.ndarray, "L 4+D"]:
+    def packed(self) -> Float[np.ndarray, "L 5+D"]:
         return np.column_stack(self[1:]).astype(np.float64, copy=False)
 
     @property
@@ -58,13 +64,16 @@ class Loose(NamedTuple):
     def take(self, which: np.ndarray) -> "Loose":
         return Loose(*(column[which] for column in self))
 
-    def averaged(self, classes: int, kind: int) -> "Loose":
-        """One row for each owner and class. All of an owner's rows are of one session."""
-        _, first, places, _ = np.unique_all(self.owners * classes + self.labels)
+    def averaged(self, kind: int) -> "Loose":
+        """One row for each group, though a pool has no word. All of an owner's rows are of one session."""
+        words = self.words * (kind != POOL)
+        first, places = distinct(self.owners, self.labels, words, patterns(self.x))
         sums = add_by(np.zeros((len(first), self.x.shape[1])), places, self.x, self.weights)
         weights = np.bincount(places, self.weights, len(first))
         kinds = np.full(len(first), kind)
-        return self.take(first)._replace(kinds=kinds, weights=weights, x=sums / weights[:, None])
+        return self.take(first)._replace(
+            kinds=kinds, words=words[first], weights=weights, x=sums / weights[:, None]
+        )
 
 
 class Sittings(NamedTuple):
@@ -79,10 +88,8 @@ class Sittings(NamedTuple):
         unnamed = cls(np.arange(speakers), np.full(speakers, UNNAMED))
         if not len(named := np.flatnonzero(loose.sessions)[::-1]):
             return unnamed, loose
-        codes = np.unique_inverse(loose.sessions[named]).inverse_indices
-        _, latest, places, _ = np.unique_all(loose.owners[named] * len(named) + codes)
-        order, owners = np.argsort(-latest), loose.owners.copy()
-        owners[named], rows = speakers + np.argsort(order)[places], named[latest[order]]
+        (latest, places), owners = distinct(loose.owners[named], loose.sessions[named]), loose.owners.copy()
+        owners[named], rows = speakers + len(latest) - 1 - places, named[latest[::-1]]
         found = map(np.append, unnamed, (loose.owners[rows], loose.sessions[rows]))
         return cls(*found), loose._replace(owners=owners)
 

@@ -56,17 +56,32 @@ def rescale(
     forward, _, least, needs = scale_named(scale)
     x = x if x.dtype == np.float32 and scale is None else np.asarray(x, np.float64)
     low, high = (float(x.min()), float(x.max())) if x.size else (1.0, 1.0)
+    if np.isnan(low):  # which is a missing value
+        low, high = (float(end.reduce(x, None, initial=1.0)) for end in (np.fmin, np.fmax))
     if not least <= low <= high <= LARGEST:
         x = x.astype(np.float64)
-        row, column = np.argwhere(~((x >= least) & (x <= LARGEST)))[0]
+        row, column = np.argwhere((x < least) | (x > LARGEST))[0]
         value = x[row, column]
         cause = needs if abs(value) <= LARGEST else f"features must be finite numbers, within ±{LARGEST:g}"
-        shown = "missing or NaN" if np.isnan(value) else f"{value:g}"
-        raise JemapError(f"feature {features[column]!r} is {shown} in {where(int(row))}: {cause}")
+        raise JemapError(f"feature {features[column]!r} is {value:g} in {where(int(row))}: {cause}")
     if reach is not None and max(-low, high) > reach.min():
         for row, column in np.argwhere(np.abs(x) > reach)[:1]:
             raise JemapError(
                 f"feature {features[column]!r} is {x[row, column]:g} in {where(int(row))}, over a million standard "
-                "deviations from the model. If that stands for a missing value, leave the token out"
+                "deviations from the model. If that stands for a missing value, give NaN in its place"
             )
     return forward(x)
+
+
+def mixes(projection: Float[np.ndarray, "D_in D"] | None) -> bool:
+    """Whether the coordinates mix features, and so have no units. Dropping features does not count."""
+    return projection is not None and not (
+        np.isin(projection, (0, 1)).all() and (projection.sum(axis=0) == 1).all()
+    )
+
+
+def project(
+    x: Float[np.ndarray, "*N D_in"], picking: Float[np.ndarray, "D_in D"] | None
+) -> Float[np.ndarray, "*N D"]:
+    """By a matrix that only picks features, so that one which is missing spoils no other."""
+    return x if picking is None else x[..., picking.argmax(axis=0)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
     """Tokens in the units that came in, with the features in the model's order.
 
     Labels and speakers are Arrow arrays (chunked or not) of strings or integers, or dictionaries
-    of them. A null label marks an unlabelled token; `labels=None` marks them all. So it is with sessions.
+    of them. A null label marks an unlabelled token; `labels=None` marks them all. So it is with sessions and words.
     """
 
     x: Float[np.ndarray, "N D"]
@@ -30,6 +30,8 @@ class Tokens(NamedTuple):
     speakers: pa.Array | pa.ChunkedArray
     weights: Float[np.ndarray, " N"] | None = None
     sessions: pa.Array | pa.ChunkedArray | None = None
+    words: pa.Array | pa.ChunkedArray | None = None
+    covariates: Mapping[str, pa.Array] | None = None  # numbers or text, by name
 
 
 class Columns(NamedTuple):
@@ -39,3 +41,9 @@ class Columns(NamedTuple):
     speaker: tuple[str, ...] = ()  # several columns may make up one id
     label: str | None = None
     session: str | None = None
+    word: str | None = None
+    covariates: tuple[str, ...] = ()
+    time: str | None = (
+        None  # of a table with a row for each time point; "" if its rows are tokens all the same
+    )
+    token: str | None = None  # which of its rows belong together

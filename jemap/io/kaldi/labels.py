@@ -107,7 +107,7 @@ def _soft(words: Int[np.ndarray, " W"], starts: Int[np.ndarray, " N"]) -> Soft:
 
 def likeliest(tokens: Tokens) -> Tokens:
     """Give each frame its likeliest class, as fitting needs. Frames of no weight are left out."""
-    x, labels, speakers, weights, _ = tokens
+    x, labels, speakers, weights, *_ = tokens
     if isinstance(labels, Soft):
         weights = labels.probabilities.sum(axis=1)
         if not labels.classes:
