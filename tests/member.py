@@ -40,6 +40,18 @@ def fit(rows, **options):
     return jemap.fit(rows[["u", "v"]], rows.label, rows.speaker, **options)
 
 
+def study(rank=0, size=1):
+    """Profiles under a fit with sessions, words, covariates and missing features, from one share of the rows."""
+    rows, rng = table(), np.random.default_rng(0)
+    day, word, context = rng.integers(2, size=(3, len(rows)))
+    rows = rows.assign(
+        v=rows.v.where(rows.index % 9 > 0), day=day, word=word, context=context, age=rows.speaker.str.len()
+    )
+    rows = rows[rank::size]
+    given = {"sessions": rows.day, "words": rows.word, "covariates": rows[["age", "context"]]}
+    return fit(rows, structure="shift", **given).adapt(rows, rows.label, rows.speaker, **given)
+
+
 def wide_tokens():
     rng, rows = np.random.default_rng(0), table()
     return (
@@ -97,6 +109,7 @@ def steps(rank, size):
     yield "fit of many tokens", lambda: fit(long_table()[rank::size])
     yield "fit with an empty share", lambda: fit(rows if last else rows[:0])
     yield "fit of a factor prior", lambda: fit(rows[rank::size], structure="eigenvoices")
+    yield "study", lambda: study(rank, size)
     for kind in kinds:
         yield kind, partial(model.adapt, *share(kind))
 
@@ -121,7 +134,7 @@ def steps(rank, size):
     model.adapt(*kinds["labelled"][:2], 7).save("one.jemap")
 
     x, labels, speakers, _ = share("labelled")
-    spoilt = np.where(last and np.arange(len(x))[:, None] == len(x) - 1, np.nan, x)
+    spoilt = np.where(last and np.arange(len(x))[:, None] == len(x) - 1, np.inf, x)
     yield "bad token", lambda: profiles.update(spoilt, labels, speakers)
     yield "bad argument", lambda: profiles.update("text" if last else x, labels, speakers)
     yield "bad corpus", lambda: fit(rows.assign(v=np.inf) if last else rows)

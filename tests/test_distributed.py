@@ -14,6 +14,7 @@ import corpus
 import kaldi_native_io as native
 import member
 import numpy as np
+import pandas as pd
 import pytest
 from commands import refused, run
 from corpus import assert_same, contents
@@ -136,6 +137,12 @@ def test_processes_that_round_differently_share_one_projection(outcomes):
     )
     for other in others:
         np.testing.assert_equal((other.projection, *other.prior), (first.projection, *first.prior))
+
+
+def test_a_study_with_sessions_gives_the_one_process_means(outcomes):
+    found = pd.concat(part.to_frame() for part in outcomes["study"]), member.study().to_frame()
+    ours, expected = (one.sort_values(["speaker", "label"], ignore_index=True) for one in found)
+    pd.testing.assert_frame_equal(ours, expected, rtol=1e-6)
 
 
 def test_a_mesh_that_the_caller_has_set_changes_nothing(outcomes):
