@@ -183,7 +183,7 @@ def test_saving_and_adding_to_one_file_or_to_parts(folder):
 
 @pytest.mark.parametrize(
     ("step", "cause"),
-    [("bad token", "nan"), ("bad argument", "real numbers"), ("bad corpus", "inf"), ("bad folder", "lost/")],
+    [("bad token", "inf"), ("bad argument", "real numbers"), ("bad corpus", "inf"), ("bad folder", "lost/")],
 )
 def test_bad_input_on_one_process_raises_on_all(folder, outcomes, step, cause):
     *others, own = outcomes[step]

@@ -88,8 +88,9 @@ def situation(counts: Float[Array, " C"], guessed: Float[Array, ""] | float) -> 
 def _between(value: Float[Array, ""], knots: Float[np.ndarray, " K"]) -> Float[Array, " K"]:
     """The weights of linear interpolation."""
     xp = namespace(value)
-    passed = xp.clip((value - knots[:-1]) / np.diff(knots), 0, 1)
-    return -xp.diff(xp.concatenate([np.ones(1), passed, np.zeros(1)]))
+    passed = xp.minimum(xp.maximum((value - knots[:-1]) / (knots[1:] - knots[:-1]), 0), 1)
+    edges = xp.concatenate([np.ones(1), passed, np.zeros(1)])
+    return edges[:-1] - edges[1:]
 
 
 def plausibility(distance: Float[Array, "*T"], features: int) -> Float[Array, "*T"]:
