@@ -91,7 +91,8 @@ class Team:
             padded = np.zeros((len(rows), room, *shape), column.dtype)
             for part, some in zip(padded, rows, strict=True):
                 part[: len(some), *map(slice, column.shape[1:])] = column[some]
-            parts = _collective("all_gather" if destinations is None else "all_to_all", padded)
+            name = "all_gather" if destinations is None else "all_to_all"
+            parts = _collective(name, padded) if padded.size else [padded[0]] * self.size
             received.append(
                 np.concatenate([part[: n[self.rank % len(n)]] for part, n in zip(parts, sizes, strict=True)])
             )

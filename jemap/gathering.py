@@ -56,15 +56,11 @@ class Contexts:
         )
         known: list[dict] = [theirs for theirs, _ in everyone]
         first = max(known, key=len)
-        covariates = [
-            Covariate(
-                name,
-                None
-                if levels is None
-                else tuple(sorted({*(one for theirs in known for one in theirs.get(name) or ())})),
-            )
-            for name, levels in first.items()
-        ]
+        covariates = [Covariate(name, None) for name in first]
+        for place, name in enumerate(first):
+            if first[name] is not None:
+                levels = {level for theirs in known for level in theirs.get(name) or ()}
+                covariates[place] = Covariate(name, tuple(sorted(levels)))
         return covariates, bool(covariates) or any(special for _, special in everyone)
 
     def learn(
@@ -104,19 +100,7 @@ class Contexts:
         own = corpus._replace(
             speakers=len(present), team=ALONE, people=None if corpus.people is None else people[present]
         )
-        leaves, structure = jax.tree.flatten(learn_study(study, own, settings))
-        # Numbers travel as arrays. Names and flags are the same everywhere.
-        numeric = [isinstance(leaf, np.ndarray | float) for leaf in leaves]
-        firsts = team.first(
-            [np.asarray(leaf) if wanted else None for leaf, wanted in zip(leaves, numeric, strict=True)]
-        )
-        studied = jax.tree.unflatten(
-            structure,
-            [
-                leaf if first is None else first if isinstance(leaf, np.ndarray) else float(first)
-                for leaf, first in zip(leaves, firsts, strict=True)
-            ],
-        )
+        studied = _of_first_process(learn_study(study, own, settings), team)
         notes = (f"fitted on a random {most:,} of the {speakers:,} speakers",) * bool(most < speakers)
         report = studied.fit.report._replace(
             speakers=int(speakers), tokens=int(tokens), notes=notes + studied.fit.report.notes
@@ -139,6 +123,15 @@ class Contexts:
                     )
                 )
         return np.concatenate(parts, axis=1)
+
+
+def _of_first_process(studied: Studied, team: Team) -> Studied:
+    """Its numbers, which machines may round differently. Names and counts are the same everywhere."""
+    leaves, structure = jax.tree.flatten(studied)
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | float)]
+    for place, first in zip(places, team.first([np.asarray(leaves[place]) for place in places]), strict=True):
+        leaves[place] = float(first) if isinstance(leaves[place], float) else first
+    return jax.tree.unflatten(structure, leaves)
 
 
 def column_means(corpus: Corpus) -> Float[np.ndarray, " D"]:

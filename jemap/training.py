@@ -97,9 +97,8 @@ def fit_batches(
 ) -> Model:
     """`fit` from a stream, which is read once. What does not fit in memory waits in a temporary file."""
 
-    def stream() -> Iterator[
-        Tokens
-    ]:  # so that a failure to open the source is raised where the team hears of it
+    # Lazily, so that a failure to open the source is raised where the team hears of it.
+    def stream() -> Iterator[Tokens]:
         yield from map(private, source())
 
     return _fit(stream(), columns, class_probs, scale, options)

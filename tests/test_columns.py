@@ -132,6 +132,9 @@ def test_a_real_doubt_is_asked_once(table, message):
         Tables([saved(table, "t.csv")])
 
 
+LONG = ("praat_utf16_formants.Table", "semicolon_ipa_german.csv")
+
+
 def test_files_as_their_users_saved_them_need_no_features(shared):
     expected = {
         "fave_buckeye_s01.txt": "F1 F2 F3",
@@ -143,9 +146,11 @@ def test_files_as_their_users_saved_them_need_no_features(shared):
         "semicolon_ipa_german.csv": "f1 f2",
     }
     for name, features in expected.items():
-        assert Tables([shared / "files" / name], Selection(("@file",))).columns.features == tuple(
-            features.split()
-        )
+        selection = Selection(("@file",), time="none" if name in LONG else None)
+        assert Tables([shared / "files" / name], selection).columns.features == tuple(features.split())
+    for name in LONG:
+        with pytest.raises(JemapError, match="time points"):
+            Tables([shared / "files" / name], Selection(("@file",)))
 
 
 def test_one_name_in_two_folders_is_asked_about():

@@ -238,6 +238,14 @@ def test_the_fit_uses_rows_that_lack_a_formant():
         assert np.abs(means.F1 - table.groupby(["speaker", "vowel"]).F1.mean().to_numpy()).mean() < 0.35
 
 
+def test_one_lost_value_hardly_changes_a_fit_of_wide_features():
+    table, rng = study(3, 24, 4)[0], np.random.default_rng(0)
+    x = table[FORMANTS].to_numpy() @ rng.normal(size=(3, 80)) + rng.normal(size=(len(table), 80))
+    lacking = np.where(np.arange(x.size).reshape(x.shape) == 5, np.nan, x)
+    whole, found = (jemap.fit(given, table.vowel, table.speaker, structure="shift") for given in (x, lacking))
+    assert np.abs(found.predict_proba(lacking) - whole.predict_proba(x)).mean() < 0.02
+
+
 @pytest.mark.parametrize("merged", [True, False])
 def test_the_prior_cannot_answer_whether_a_speaker_has_merged(merged):
     table = study(4, 400, 8, words=4, share=0.3, merged=merged)[0]

@@ -76,23 +76,19 @@ def learn_study(study: Study, corpus: Corpus, settings: Settings) -> Studied:
     share, weights, offsets = None, np.ones(len(x)), np.zeros_like(x)
     random = np.random.default_rng(1)
     for how in [*stages, None]:
-        trust = (
-            weights**0
-            if settings.plain
-            else _trust(fit.prior, tokens._replace(x=x - offsets, weights=weights))
-        )
-        before, (prior, found, offsets) = (
-            offsets,
-            with_effects(fit.prior, tokens._replace(x=x, weights=trust * weights)),
-        )
+        adjusted, before = tokens._replace(x=x - offsets, weights=weights), offsets
+        trust = np.ones(len(x)) if settings.plain else _trust(fit.prior, adjusted)
+        prior, found, offsets = with_effects(fit.prior, tokens._replace(x=x, weights=trust * weights))
         if how is None or (fit.report.iterations and np.abs((offsets - before) / x.std(0)).max() < 1e-6):
             break
         x = offsets + _drawn(prior, tokens._replace(x=seen - offsets), random)
         if not settings.plain:
             share = _word_share(prior, tokens._replace(x=x - offsets).take(trust > 0.5), words[trust > 0.5])
-            weights = word_weights(share or 0, words, distinct(*tokens[1:3], words)[1], weights**0)
-        fit = fitted(tokens._replace(x=x - offsets, weights=weights if share else None), how)
-        if fit.projection is not None:
+            weights = word_weights(share or 0, words, distinct(*tokens[1:3], words)[1], np.ones(len(x)))
+        # A projection flatters the tokens that it was learned from, unless the fit makes it again.
+        given = filled if terms is None and mixes(first.projection) else x - offsets
+        fit = fitted(tokens._replace(x=given, weights=weights if share else None), how)
+        if fit.projection is not None and given is not filled:
             raise JemapError(
                 "the covariates account for all the variation of a feature; is it among them too?"
             )
