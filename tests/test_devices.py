@@ -83,7 +83,7 @@ def test_three_devices_give_the_one_device_answer(tmp_path, on_one_device):
         "check_sharded_arrays()"
     )
     paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
-    environment = {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"}
+    environment = {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
     subprocess.run([sys.executable, "-c", code, tmp_path / "three.npz"], check=True, env=environment)
     assert_alike(np.load(tmp_path / "three.npz").values(), on_one_device)
 

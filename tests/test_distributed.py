@@ -245,7 +245,7 @@ def tables(tmp_path, monkeypatch):
     """Three tables, of which the second has no usable row, and a model."""
     monkeypatch.chdir(tmp_path)
     rows = member.table()
-    for name, part in {"a": rows[::2], "b": rows[:2].assign(u=None), "c": rows[1::2]}.items():
+    for name, part in {"a": rows[::2], "b": rows[:2].assign(u=None, v=None), "c": rows[1::2]}.items():
         part.to_csv(f"{name}.csv", index=False)
     member.fit(rows).save("model.jemap")
     return tmp_path
