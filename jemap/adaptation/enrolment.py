@@ -78,6 +78,8 @@ def shares_of(model: Population, batches: Iterable[Tokens]) -> Iterator[Shares]:
             with serial_blas() if model.token_model else nullcontext():
                 codes = _screened(model, x, labels[theirs], edges)
             shares = Shares(tokens.speakers[rows], x, codes, weights[theirs], sessions, words, edges)
+            if not design.size and np.isnan(x.sum()):  # a token with no feature then gives only its speaker
+                shares = shares._replace(weights=shares.weights * shares.of_each(~np.isnan(x).all(1)))
             yield shares._replace(sessions=shares.of_each(sessions), words=shares.of_each(words))
 
 
